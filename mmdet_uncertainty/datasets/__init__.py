@@ -1,0 +1,5 @@
+"""Label files, images and transforms."""
+
+from .transforms import CropAroundObject
+
+__all__ = ['CropAroundObject']

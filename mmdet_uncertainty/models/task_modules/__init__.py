@@ -1,0 +1,3 @@
+from .corner_coder import CornerBBoxCoder
+
+__all__ = ['CornerBBoxCoder']

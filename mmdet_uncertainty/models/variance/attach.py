@@ -1,0 +1,41 @@
+"""The package's one piece of magic: how changing a loss's type changes the head around it.
+
+MMDetection hands a loss only ``(pred, target)``, so the head has to grow the variance branch.
+torch calls ``on_registration`` whenever any module is assigned to another. When a ``KLLoss`` is
+assigned to a head, the head's class becomes a subclass of itself and its family's adapter. The
+other cases finish or check that work as the detector is put together. A model that uses nothing of
+ours is only looked at.
+"""
+
+from mmdet.models import BaseDetector, BaseRoIHead
+from torch import nn
+from torch.nn.modules.module import register_module_module_registration_hook
+
+from ..losses import IoULoss, KLLoss
+from ..task_modules.corner_coder import CornerBBoxCoder, refuse_other_coder
+from .families import adapt_head, adapt_roi_head, decode_for_iou_loss
+from .guards import guard_training
+from .head import VarianceHead
+from .roi import RoIVariance
+from .vote import check_voting
+
+
+def on_registration(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    if isinstance(child, KLLoss):
+        adapt_head(parent, name, child)
+    elif isinstance(child, IoULoss):
+        decode_for_iou_loss(parent, name)
+    elif isinstance(parent, RoIVariance) and name == 'fc_reg':
+        parent.grow_variance(child)
+    elif isinstance(parent, BaseDetector) and child is not None:
+        has_variance = any(isinstance(module, VarianceHead) for module in child.modules())
+        if has_variance:
+            guard_training(parent)
+            if isinstance(child, BaseRoIHead):
+                adapt_roi_head(child)
+        check_voting(child)
+    if isinstance(child, KLLoss | CornerBBoxCoder):
+        parent._register_load_state_dict_pre_hook(refuse_other_coder, with_module=True)
+
+
+register_module_module_registration_hook(on_registration)

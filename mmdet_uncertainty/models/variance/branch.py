@@ -1,0 +1,76 @@
+"""The layers that predict ``log σ²``."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ...ops import edge_sides
+
+MAX_LOG_VAR = 6.0
+"""σ stays between 0.5% and 200% of the side. Unbounded, ``exp(-log σ²)`` overflows."""
+EVIDENCE_SIZE = 16
+
+
+def box_evidence(boxes: Tensor, origins: Tensor, scores: Tensor, meta: dict[str, Any]) -> Tensor:
+    """What is known of a prediction besides its features, as ``(N, EVIDENCE_SIZE)`` numbers.
+
+    They are its score and size, how far each edge lies from where it was regressed from, and
+    whether the edge is at the image's border, where label and prediction are clipped alike.
+
+    Args:
+        boxes: ``(N, 4)`` predicted xyxy, in pixels of the network's input.
+        origins: ``(N, 4)`` xyxy of the proposals, or of the cells' centres.
+        scores: ``(N,)`` from 0 to 1.
+        meta: has ``img_shape``.
+    """
+    boxes, scores = boxes.detach().float(), scores.detach().float()[:, None]
+    sides = edge_sides(boxes, 1)
+    reach = 4 * ((boxes - origins) / sides).clamp(-1, 1)
+    height, width = meta['img_shape'][:2]
+    at_border = torch.cat([boxes[:, :2] < 1, boxes[:, 2:] > boxes.new_tensor([width, height]) - 1], 1)
+    size = (sides[:, :2] / 48).log()
+    certainty = [4 * scores - 2, scores.clamp(min=1e-2).log() + 1]
+    return torch.cat([*certainty, size, reach, reach.abs(), 3 * at_border], dim=1)
+
+
+class VarianceBranch(nn.Module):
+    """From the box layer's input to four ``log σ²`` per class or anchor.
+
+    Args:
+        in_features: length of the box layer's input at one location.
+        groups: how many boxes the box layer predicts there.
+        hidden_channels: 0 for the paper's single linear layer, which sees the features alone.
+    """
+
+    def __init__(self, in_features: int, groups: int, hidden_channels: int) -> None:
+        super().__init__()
+        # Plain parameters escape the head's `init_cfg`, and a generator of their own leaves the
+        # detector's random numbers exactly as they are in the stock model.
+        generator = torch.Generator().manual_seed(torch.initial_seed())
+
+        def normal(rows: int, columns: int, std: float) -> nn.Parameter:
+            return nn.Parameter(std * torch.randn(rows, columns, generator=generator))
+
+        self.hidden_channels = hidden_channels
+        if hidden_channels:
+            self.feature_weight = normal(hidden_channels, in_features, 0.03)
+            self.evidence_weight = normal(hidden_channels, EVIDENCE_SIZE, 0.15)
+            self.hidden_bias = nn.Parameter(torch.zeros(hidden_channels))
+        self.weight = normal(4 * groups, hidden_channels or in_features, 1e-4)
+        self.bias = nn.Parameter(torch.zeros(4 * groups))
+
+    def forward(self, features: Tensor, evidence: Tensor | None, groups: Tensor) -> Tensor:
+        """``(N, F)`` features, ``(N, E)`` evidence and ``(N,)`` groups to ``(N, 4)`` ``log σ²``."""
+        with torch.autocast(features.device.type, enabled=False):
+            x = features.to(self.weight.dtype)
+            if self.hidden_channels:
+                # The same length for every head, so that one learning rate suits them all.
+                x = F.linear(16 * F.normalize(x, dim=1, eps=1e-6), self.feature_weight)
+                if evidence is None:
+                    evidence = x.new_zeros(len(x), EVIDENCE_SIZE)
+                x = F.silu(x + F.linear(evidence.to(x), self.evidence_weight, self.hidden_bias))
+            raw = F.linear(x, self.weight, self.bias).unflatten(1, (-1, 4))
+            raw = raw[torch.arange(len(raw), device=raw.device), groups]
+            return MAX_LOG_VAR * torch.tanh(raw / MAX_LOG_VAR)

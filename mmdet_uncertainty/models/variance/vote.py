@@ -1,0 +1,113 @@
+"""``VarVotingNMS`` as a ``test_cfg`` NMS type: its settings, and the vote on a head's candidates."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from mmdet.models import BaseDetector, BaseRoIHead
+from mmengine.config import ConfigDict
+from mmengine.structures import InstanceData
+from torch import nn
+
+from ... import ops
+from ...errors import InputError, reject_unknown
+from ...ops.voting import check_vote_settings
+from .head import VarianceHead
+
+NMS_TYPE = 'VarVotingNMS'
+# The replaced NMS's keys that have no meaning here.
+_LEFTOVER_KEYS = ('type', 'split_thr', 'offset', '_scope_')
+_ALIASES = dict(iou_thr='iou_threshold', score_threshold='min_score')
+
+
+@dataclasses.dataclass(frozen=True)
+class VoteSettings:
+    """The options of ``VarVotingNMS``. See :func:`ops.var_voting_nms` for their meaning."""
+
+    method: str = 'gaussian'
+    iou_threshold: float = 0.5
+    sigma: float = 0.5
+    sigma_t: float = 0.02
+    min_score: float = 0.0
+    max_num: int = -1
+    weight_by_score: bool = False
+    class_agnostic: bool = False
+
+    def __post_init__(self) -> None:
+        check_vote_settings(self.method, self.iou_threshold, self.sigma, self.sigma_t, self.min_score)
+
+    @classmethod
+    def from_test_cfg(cls, test_cfg: Mapping[str, Any] | None) -> 'VoteSettings | None':
+        """The vote that a head's ``test_cfg`` asks for, or ``None``."""
+        nms = (test_cfg or {}).get('nms') or {}
+        nms_type = nms.get('type')
+        if test_cfg is None or getattr(nms_type, '__name__', nms_type) != NMS_TYPE:
+            return None
+        options = {_ALIASES.get(k, k): v for k, v in nms.items() if k not in _LEFTOVER_KEYS}
+        reject_unknown(NMS_TYPE, options, (field.name for field in dataclasses.fields(cls)))
+        options.setdefault('min_score', test_cfg.get('score_thr', 0.0))
+        if options.get('method') == 'naive':  # mmcv's soft-NMS calls hard NMS that
+            options['method'] = 'hard'
+        limits = [n for n in (options.get('max_num'), test_cfg.get('max_per_img')) if n and n > 0]
+        return cls(**options | dict(max_num=min(limits, default=-1)))
+
+    def vote(self, candidates: InstanceData) -> InstanceData:
+        """Suppress and vote. ``candidates`` has ``bboxes``, ``scores``, ``labels``, ``bbox_stds``."""
+        options = dict(vars(self))
+        labels = candidates.labels
+        if options.pop('class_agnostic'):
+            labels = torch.zeros_like(labels)
+        # In pixels, σ would favour small candidates and shrink every box.
+        relative = candidates.bbox_stds / ops.edge_sides(candidates.bboxes)
+        picks = ops.var_voting_nms(candidates.bboxes, candidates.scores, relative, labels, **options)
+        results = candidates[picks.keep]
+        results.bboxes, results.scores = picks.boxes, picks.scores
+        return results
+
+
+def final_head(owner: nn.Module) -> Any:
+    """The head whose boxes ``owner``, a dense head or an RoI head, returns."""
+    head = getattr(owner, 'bbox_head', None) if isinstance(owner, BaseRoIHead) else owner
+    return head[-1] if isinstance(head, nn.ModuleList) else head
+
+
+def check_voting(owner: nn.Module) -> None:
+    """Raise if a part of a detector is set to vote and cannot."""
+    test_cfg = getattr(owner, 'test_cfg', None)
+    if not isinstance(test_cfg, Mapping) or VoteSettings.from_test_cfg(test_cfg) is None:
+        return
+    head = final_head(owner)
+    if not isinstance(head, VarianceHead):
+        raise InputError(
+            f'{NMS_TYPE} needs a variance to vote by, and {type(head).__name__} has none. Set '
+            "loss_bbox=dict(type='KLLoss') in the head that gives the final boxes, and train it."
+        )
+    if not head.has_nms:
+        raise InputError(f'{type(head).__name__} has no NMS to vote in. Remove {NMS_TYPE}.')
+
+
+def voting_owners(model: nn.Module) -> list[Any]:
+    """The parts of ``model`` whose ``test_cfg`` governs the final boxes; one per detector."""
+    detectors = [module for module in model.modules() if isinstance(module, BaseDetector)]
+    parts = (getattr(d, 'roi_head', getattr(d, 'bbox_head', None)) for d in detectors)
+    return [part for part in parts if part is not None]
+
+
+def switch_voting_on(model: nn.Module, **options: Any) -> None:
+    """Make ``model`` vote, with its config's own suppression unless ``options`` say otherwise."""
+    owners = voting_owners(model)
+    if not owners:
+        raise InputError(f'{NMS_TYPE} found no box head in {type(model).__name__}. Remove it.')
+    for owner in owners:
+        test_cfg = ConfigDict(owner.test_cfg or {})
+        nms = dict(test_cfg.get('nms') or {})
+        if VoteSettings.from_test_cfg(test_cfg) is None:
+            soft = nms.get('type') == 'soft_nms'
+            mmcv_defaults = dict(method='linear', iou_threshold=0.3, min_score=1e-3)
+            nms = (mmcv_defaults if soft else dict(method='hard', min_score=0.0)) | nms
+            if 'method' in options and not soft:
+                del nms['min_score']  # soft suppression needs a floor: the head's score_thr
+        test_cfg['nms'] = nms | options | dict(type=NMS_TYPE)
+        owner.test_cfg = test_cfg
+        check_voting(owner)

@@ -1,0 +1,58 @@
+"""UnitBox's decoding: threshold a confidence map and fit an ellipse to each blob."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+class Blobs(NamedTuple):
+    ellipses: Tensor
+    """``(K, 5)``: centre x and y, major and minor radius, and the major axis's angle in radians."""
+    points: Tensor
+    """``(K, 2)``: where to read the box. The centre, or the blob's nearest pixel if it is hollow."""
+    peaks: Tensor
+    """``(K,)``: the map's largest value in the blob."""
+
+
+def fit_ellipses(confidence: Tensor, threshold: float) -> Blobs:
+    """Fit each connected region of an ``(H, W)`` map above ``threshold`` by its second moments.
+
+    >>> confidence = torch.zeros(8, 8)
+    >>> confidence[2:4, 1:7] = 0.9
+    >>> fit_ellipses(confidence, 0.5).points
+    tensor([[4., 3.]])
+    """
+    import cv2
+
+    values = confidence.numpy(force=True)
+    mask = values > threshold
+    count, blob_of = cv2.connectedComponents(mask.view(np.uint8), connectivity=4)
+    count -= 1  # the background
+    pixels = np.flatnonzero(mask)
+    blob = blob_of.ravel()[pixels] - 1
+    y, x = (part + 0.5 for part in np.divmod(pixels, values.shape[1]))
+    area = np.bincount(blob, minlength=count)
+
+    def mean(per_pixel: np.ndarray) -> np.ndarray:
+        return np.bincount(blob, per_pixel, count) / area
+
+    centre_x, centre_y = mean(x), mean(y)
+    dx, dy = x - centre_x[blob], y - centre_y[blob]
+    # A pixel is a unit square, with a second moment of its own.
+    xx, yy, xy = mean(dx * dx) + 1 / 12, mean(dy * dy) + 1 / 12, mean(dx * dy)
+    spread = np.hypot(xx - yy, 2 * xy)
+    major, minor = np.sqrt(2 * (xx + yy + spread)), np.sqrt(2 * (xx + yy - spread))
+    angle = np.arctan2(2 * xy, xx - yy) / 2
+
+    points = np.stack([centre_x, centre_y], axis=1)
+    hollow = blob_of[centre_y.astype(int), centre_x.astype(int)] != np.arange(1, count + 1)
+    for index in np.flatnonzero(hollow):
+        own = np.flatnonzero(blob == index)
+        nearest = own[np.argmin(dx[own] ** 2 + dy[own] ** 2)]
+        points[index] = x[nearest], y[nearest]
+    peaks = np.full(count, threshold, values.dtype)
+    np.maximum.at(peaks, blob, values[mask])
+    ellipses = np.stack([centre_x, centre_y, major, minor, angle], axis=1)
+    return Blobs(*(confidence.new_tensor(part) for part in (ellipses, points, peaks)))

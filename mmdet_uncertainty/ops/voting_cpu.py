@@ -1,0 +1,293 @@
+"""The CPU kernel of suppression and voting.
+
+Candidates are sorted by class and then by place, and cut into blocks of ``LANES``. A block knows
+its bounding box and its best score. So a pick reads one score per block to find the next box, and
+opens only those blocks of its class that it can overlap; one vectorised pass over such a block
+both decays its scores and collects its votes. Memory is linear in the candidates.
+
+A block is ten rows of ``LANES`` numbers in one flat array: with constant offsets from one
+base, LLVM can prove that the rows do not alias.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+from numba import types
+from numba.extending import intrinsic, overload
+
+from .jit import kernel
+
+HARD, LINEAR, GAUSSIAN = range(3)
+OK, BAD_BOX, BAD_SCORE, BAD_STD, BAD_LABEL = range(5)
+
+LANES = 32
+X1, Y1, X2, Y2, SCORE, LABEL, WEIGHT = (row * LANES for row in range(7))
+BLOCK = WEIGHT + 4 * LANES
+GONE = -1.0  # the score of a box that was picked or dropped; it still votes
+MAX_LABEL = 2**24  # float32 holds every whole number up to here
+MAX_COORDINATE = 1e12
+# Keeps 1/σ² and its sums finite in float32: 0 outweighs, and infinity yields to, any real σ.
+MIN_STD, MAX_STD = 1e-10, 1e10
+_SUMS = {'reassoc', 'contract', 'nsz', 'nnan', 'ninf'}
+
+
+@intrinsic
+def _float_from_bits(context: Any, bits: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.bitcast(args[0], context.get_value_type(types.float32))
+
+    return types.float32(types.int32), emit
+
+
+def _decay(x: Any) -> Any:
+    """``exp(-x)`` for ``x >= 0``."""
+    return math.exp(-x)
+
+
+@overload(_decay, jit_options=dict(fastmath={'contract'}, error_model='numpy'))
+def _vectorisable_decay(x):  # type: ignore[no-untyped-def]
+    """A call to libm would make the whole loop scalar. Good to 2 units in float32's last place."""
+    if x != types.float32:
+        return lambda x: math.exp(-x)
+    f = np.float32
+
+    def decay(x):  # type: ignore[no-untyped-def]
+        bounded = x if x < f(60) else f(60)  # beyond this, products turn subnormal and slow
+        halvings = np.int32(bounded * f(1.442695041) + f(0.5))
+        r = f(halvings) * f(0.693359375) - bounded - f(halvings) * f(2.12194440e-4)
+        tail = f(1 / 24) + r * (f(1 / 120) + r * (f(1 / 720) + r * f(1 / 5040)))
+        series = f(1) + r * (f(1) + r * (f(1 / 2) + r * (f(1 / 6) + r * tail)))
+        value = series * _float_from_bits(np.int32((127 - halvings) << 23))
+        return value if x < f(60) else f(0)
+
+    return decay
+
+
+@kernel()
+def _iou(box: Any, x1: Any, y1: Any, x2: Any, y2: Any, zero: Any) -> Any:
+    """Strict arithmetic, so that a box's IoU with itself is 1 and thresholds fall as in mmcv."""
+    width, height = min(box[2], x2) - max(box[0], x1), min(box[3], y2) - max(box[1], y1)
+    shared = width * height
+    iou = shared / ((box[2] - box[0]) * (box[3] - box[1]) + (x2 - x1) * (y2 - y1) - shared)
+    return iou if (width > zero) & (height > zero) & (shared > zero) else zero
+
+
+@kernel()
+def _first_fault(boxes: Any, scores: Any, stds: Any, labels: Any) -> int:
+    real = boxes.dtype.type
+    flat_boxes, flat_stds = boxes.reshape(-1), stds.reshape(-1)
+    boxes_ok = stds_ok = scores_ok = labels_ok = True
+    for i in range(len(flat_boxes)):
+        boxes_ok &= abs(flat_boxes[i]) <= real(MAX_COORDINATE)
+        stds_ok &= flat_stds[i] >= real(0)
+    for i in range(len(scores)):
+        scores_ok &= abs(scores[i]) <= real(MAX_COORDINATE)
+        labels_ok &= (labels[i] >= 0) & (labels[i] <= MAX_LABEL)
+    if not boxes_ok:
+        return BAD_BOX
+    if not scores_ok:
+        return BAD_SCORE
+    return BAD_STD if not stds_ok else OK if labels_ok else BAD_LABEL
+
+
+@kernel(_SUMS)
+def _sort(boxes: Any, scores: Any, labels: Any, min_score: Any) -> Any:
+    """A counting sort by class, then grid cell, of the candidates that reach ``min_score``.
+
+    Returns their indices, and where each class's run starts. With more classes than candidates,
+    some share a run; the label row keeps them apart.
+    """
+    real = boxes.dtype.type
+    count = len(scores)
+    runs = min(labels.max() + 1, count)
+    side = max(1, min(64, int(math.sqrt(4 * count / (runs * LANES)))))
+    left = right = boxes[0, 0] + boxes[0, 2]
+    top = bottom = boxes[0, 1] + boxes[0, 3]
+    if side > 1:
+        for i in range(count):
+            x, y = boxes[i, 0] + boxes[i, 2], boxes[i, 1] + boxes[i, 3]
+            left, right, top, bottom = min(left, x), max(right, x), min(top, y), max(bottom, y)
+    per_x, per_y = real(side / (right - left + 1e-6)), real(side / (bottom - top + 1e-6))
+
+    cells = side * side
+    keys = np.empty(count, np.int32)
+    starts = np.zeros(runs * cells + 3, np.int32)
+    for i in range(count):
+        label = labels[i]
+        key = (label if label < runs else label % runs) * cells
+        if side > 1:
+            column = min(side - 1, max(0, int((boxes[i, 0] + boxes[i, 2] - left) * per_x)))
+            row = min(side - 1, max(0, int((boxes[i, 1] + boxes[i, 3] - top) * per_y)))
+            # Odd rows run backwards, so that a block which spans two rows stays compact.
+            key += row * side + (side - 1 - column if row & 1 else column)
+        keys[i] = key if scores[i] >= min_score else runs * cells
+        starts[np.uint32(keys[i] + 2)] += 1
+    for key in range(2, len(starts)):
+        starts[key] += starts[key - 1]
+    order = np.empty(count, np.int32)
+    for i in range(count):
+        slot = np.uint32(keys[i] + 1)
+        order[np.uint32(starts[slot])] = i
+        starts[slot] += 1
+    return order[: starts[runs * cells]], starts[: runs * cells + 1 : cells]
+
+
+@kernel(_SUMS)
+def _fill_block(
+    data: Any, bounds: Any, block: int, order: Any, candidates: Any, by_score: bool
+) -> None:
+    boxes, scores, stds, labels = candidates
+    real = data.dtype.type
+    base = np.uint64(block * BLOCK)
+    used = min(LANES, len(order) - block * LANES)
+    for lane in range(LANES):
+        # Spare lanes repeat the last box, in a class of their own.
+        i = np.uint32(order[np.uint64(block * LANES + min(lane, used - 1))])
+        at = base + np.uint64(lane)
+        for edge in range(4):
+            data[at + np.uint64(X1 + edge * LANES)] = boxes[i, edge]
+            data[at + np.uint64(WEIGHT + edge * LANES)] = stds[i, edge]
+        data[at + np.uint64(SCORE)] = scores[i] if lane < used else real(GONE)
+        data[at + np.uint64(LABEL)] = labels[i] if lane < used else -1
+    left = top = real(MAX_COORDINATE)
+    right = bottom = real(-MAX_COORDINATE)
+    for lane in range(LANES):
+        at = base + np.uint64(lane)
+        left, top = min(left, data[at + np.uint64(X1)]), min(top, data[at + np.uint64(Y1)])
+        right, bottom = max(right, data[at + np.uint64(X2)]), max(bottom, data[at + np.uint64(Y2)])
+        trust = min(max(data[at + np.uint64(SCORE)], real(1e-12)), real(1e3)) if by_score else real(1)
+        for edge in range(4):
+            cell = at + np.uint64(WEIGHT + edge * LANES)
+            std = min(max(data[cell], real(MIN_STD)), real(MAX_STD))
+            data[cell] = trust / (std * std)
+    bounds[block, 0], bounds[block, 1], bounds[block, 2], bounds[block, 3] = left, top, right, bottom
+
+
+@kernel(_SUMS)
+def _visit_block(data: Any, block: int, box: Any, label: Any, rule: Any, closeness: Any) -> Any:
+    """Decay one block's scores against ``box``, and return the best that remains.
+
+    Leaves in ``closeness`` how much each lane's vote counts, by its IoU.
+    """
+    method, threshold, per_sigma, per_sigma_t, min_score = rule
+    real = data.dtype.type
+    zero, one = real(0), real(1)
+    base = np.uint64(block * BLOCK)
+    best = real(GONE)
+    for lane in range(LANES):
+        at = base + np.uint64(lane)
+        x1, y1 = data[at + np.uint64(X1)], data[at + np.uint64(Y1)]
+        x2, y2 = data[at + np.uint64(X2)], data[at + np.uint64(Y2)]
+        iou = _iou(box, x1, y1, x2, y2, zero)
+        iou = iou if data[at + np.uint64(LABEL)] == label else zero
+
+        score = data[at + np.uint64(SCORE)]
+        soft = _decay(iou * iou * per_sigma)
+        linear = one - iou if iou >= threshold else one
+        left = score * (soft if method == GAUSSIAN else linear if method == LINEAR else one)
+        dropped = (score < zero) | (left < min_score) | ((method == HARD) & (iou > threshold))
+        left = real(GONE) if dropped else left
+        data[at + np.uint64(SCORE)] = left
+        best = max(best, left)
+
+        weight = _decay((one - iou) * (one - iou) * per_sigma_t)
+        closeness[lane] = weight if iou > zero else zero
+    return best
+
+
+@kernel(_SUMS)
+def _count_votes(data: Any, block: int, box: Any, closeness: Any, sums: Any) -> Any:
+    """Add one block to ``sums``: per edge, the weights and the weighted offsets from ``box``."""
+    w0, w1, w2, w3, d0, d1, d2, d3 = sums
+    base = np.uint64(block * BLOCK)
+    for lane in range(LANES):
+        at = base + np.uint64(lane)
+        p0 = closeness[lane] * data[at + np.uint64(WEIGHT + X1)]
+        p1 = closeness[lane] * data[at + np.uint64(WEIGHT + Y1)]
+        p2 = closeness[lane] * data[at + np.uint64(WEIGHT + X2)]
+        p3 = closeness[lane] * data[at + np.uint64(WEIGHT + Y2)]
+        w0, w1, w2, w3 = w0 + p0, w1 + p1, w2 + p2, w3 + p3
+        d0 += p0 * _offset(data[at + np.uint64(X1)], box[0])
+        d1 += p1 * _offset(data[at + np.uint64(Y1)], box[1])
+        d2 += p2 * _offset(data[at + np.uint64(X2)], box[2])
+        d3 += p3 * _offset(data[at + np.uint64(Y2)], box[3])
+    return w0, w1, w2, w3, d0, d1, d2, d3
+
+
+@kernel()
+def _offset(edge: Any, origin: Any) -> Any:
+    """Strict, so that it is not multiplied out: far from the origin that would lose the vote."""
+    return edge - origin
+
+
+@kernel(_SUMS)
+def _largest(values: Any, start: int, count: int) -> Any:
+    largest = values.dtype.type(GONE)
+    for i in range(count):
+        largest = max(largest, values[np.uint64(start + i)])
+    return largest
+
+
+@kernel()
+def suppress_and_vote(
+    boxes: Any,
+    scores: Any,
+    stds: Any,
+    labels: Any,
+    method: int,
+    iou_threshold: float,
+    sigma: float,
+    sigma_t: float,
+    min_score: float,
+    max_num: int,
+    by_score: bool,
+) -> Any:
+    """See ``var_voting_nms``. Returns a fault code, and the picks' boxes, scores and indices."""
+    real = boxes.dtype.type
+    voted, final = np.empty((max_num, 4), boxes.dtype), np.empty(max_num, boxes.dtype)
+    keep = np.empty(max_num, np.int64)
+    fault = _first_fault(boxes, scores, stds, labels)
+    if fault != OK or max_num == 0:
+        return fault, voted[:0], final[:0], keep[:0]
+
+    per_sigma, per_sigma_t = real(min(1 / sigma, 1e30)), real(min(1 / sigma_t, 1e30))
+    rule = (np.int32(method), real(iou_threshold), per_sigma, per_sigma_t, real(min_score))
+    order, run_starts = _sort(boxes, scores, labels, real(min_score))
+    blocks = (len(order) + LANES - 1) // LANES
+    data, bounds = np.empty(blocks * BLOCK, boxes.dtype), np.empty((blocks, 4), boxes.dtype)
+    best, closeness = np.empty(blocks, boxes.dtype), np.empty(LANES, boxes.dtype)
+    for block in range(blocks):
+        _fill_block(data, bounds, block, order, (boxes, scores, stds, labels), by_score)
+        best[block] = _largest(data, block * BLOCK + SCORE, LANES)
+
+    zero = real(0)
+    picks = 0
+    while picks < max_num:
+        top = _largest(best, 0, blocks)
+        if top < 0:
+            break
+        # Among equal scores the earliest input wins.
+        index, home, home_lane = len(scores), 0, 0
+        for block in range(blocks):
+            if best[block] == top:
+                for lane in range(LANES):
+                    if data[block * BLOCK + SCORE + lane] == top and order[block * LANES + lane] < index:
+                        index, home, home_lane = order[block * LANES + lane], block, lane
+        data[home * BLOCK + SCORE + home_lane] = GONE
+
+        box = (boxes[index, 0], boxes[index, 1], boxes[index, 2], boxes[index, 3])
+        run = labels[index] % (len(run_starts) - 1)
+        sums = (zero, zero, zero, zero, zero, zero, zero, zero)
+        for block in range(run_starts[run] // LANES, (run_starts[run + 1] + LANES - 1) // LANES):
+            near = (bounds[block, 0] < box[2]) & (bounds[block, 2] > box[0])
+            near &= (bounds[block, 1] < box[3]) & (bounds[block, 3] > box[1])
+            if near | (block == home):
+                best[block] = _visit_block(data, block, box, real(labels[index]), rule, closeness)
+                sums = _count_votes(data, block, box, closeness, sums)
+        for edge in range(4):
+            # An empty box overlaps nothing, not even itself, and stays where it is.
+            voted[picks, edge] = box[edge] + (sums[4 + edge] / sums[edge] if sums[edge] > 0 else zero)
+        final[picks], keep[picks] = top, index
+        picks += 1
+    return OK, voted[:picks], final[:picks], keep[:picks]
