@@ -1,7 +1,7 @@
 """Error bars for every box edge of an MMDetection detector. Importing it registers everything."""
 
 from . import compat  # isort: skip  (first: the rest imports mmcv.ops)
-from . import datasets, engine, evaluation, models, ops
+from . import datasets, engine, evaluation, models, ops, visualization
 from .engine import VarVotingNMS
 from .errors import InputError
 from .models import VGG16, IoULoss, KLLoss, UnitBox, UnitBoxHead, register_head
@@ -22,4 +22,5 @@ __all__ = [
     'models',
     'ops',
     'register_head',
+    'visualization',
 ]

@@ -1,8 +1,10 @@
 # What the small configs share: a COCO-format folder, AdamW and a cosine schedule.
-# `fit` replaces the paths and the classes. For `mim train`, override them in your own config.
+# The folder holds train.json, val.json and images/. `fit` replaces the paths and the classes;
+# for `mim train`, set DATA_ROOT in the environment or override them in your own config.
 _base_ = 'mmdet::_base_/default_runtime.py'
 custom_imports = dict(imports=['mmdet_uncertainty'])
 
+data_root = '{{$DATA_ROOT:data}}'
 data_preprocessor = dict(
     type='DetDataPreprocessor',
     mean=[123.675, 116.28, 103.53],
@@ -15,21 +17,21 @@ train_dataloader = dict(
     batch_size=8,
     num_workers=0,
     sampler=dict(type='InfiniteSampler', shuffle=True),
-    dataset=dict(type='CocoDataset', ann_file='train.json', data_prefix=dict(img='images/')),
+    dataset=dict(type='CocoDataset', data_root=data_root, ann_file='train.json', data_prefix=dict(img='images/')),
 )
 val_dataloader = dict(
     batch_size=1,
     num_workers=0,
     sampler=dict(type='DefaultSampler', shuffle=False),
     dataset=dict(
-        type='CocoDataset', ann_file='val.json', data_prefix=dict(img='images/'), test_mode=True
+        type='CocoDataset', data_root=data_root, ann_file='val.json', data_prefix=dict(img='images/'), test_mode=True
     ),
 )
 test_dataloader = val_dataloader
-val_evaluator = dict(type='CocoMetric', metric='bbox')
+val_evaluator = dict(type='CocoMetricWithStds', metric='bbox', ann_file=data_root + '/val.json')
 test_evaluator = val_evaluator
 
-train_cfg = dict(type='IterBasedTrainLoop', max_iters=1000, val_interval=1000)
+train_cfg = dict(type='IterBasedTrainLoop', max_iters=1000, val_interval=100_000)
 val_cfg = dict(type='ValLoop')
 test_cfg = dict(type='TestLoop')
 optim_wrapper = dict(
@@ -43,5 +45,6 @@ param_scheduler = [
     dict(type='CosineAnnealingLR', eta_min_ratio=0.01, by_epoch=False),
 ]
 default_hooks = dict(checkpoint=dict(by_epoch=False, interval=200, max_keep_ckpts=2))
+visualizer = dict(type='UncertaintyVisualizer')
 log_processor = dict(by_epoch=False)
 randomness = dict(seed=0)

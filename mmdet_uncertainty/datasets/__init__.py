@@ -1,5 +1,6 @@
-"""Label files, images and transforms."""
+"""Label files, result files, images and transforms."""
 
+from .faces import FDDBDataset, WiderFaceTextDataset
 from .transforms import CropAroundObject
 
-__all__ = ['CropAroundObject']
+__all__ = ['CropAroundObject', 'FDDBDataset', 'WiderFaceTextDataset']

@@ -11,7 +11,7 @@ from ... import ops
 from ...errors import InputError, reject_unknown
 from .leftovers import LEFTOVER_KEYS
 
-OBJECTIVES = ('paper', 'tempered', 'beside')
+OBJECTIVES = ('paper', 'tempered', 'beside', 'distribution')
 ERROR_UNIT = 0.1
 """Errors and σ are in tenths of a reference box's side, as in the paper."""
 
@@ -23,7 +23,9 @@ class KLLoss(nn.Module):
     Args:
         objective: ``'paper'``: box and variance learn from the KL loss. ``'tempered'``: the same,
             times a detached σ. ``'beside'``: the box keeps ``box_loss``, and the variance learns
-            from detached errors and features. The default depends on the head.
+            from detached errors and features. ``'distribution'``, for GFL: σ is read from the head's
+            own distributions, with no training. The default depends on the head.
+        retrofit: freeze the whole detector, batch statistics too, and learn only the variance.
         box_loss: config of the box's own loss for ``'beside'``. The default is the usual one of
             the head's family.
         kl_weight: scale of the KL term. The default matches the stock loss's gradient.
@@ -41,6 +43,7 @@ class KLLoss(nn.Module):
         box_loss: dict[str, Any] | None = None,
         kl_weight: float | None = None,
         hidden_channels: int = 64,
+        retrofit: bool = False,
         loss_weight: float = 1.0,
         reduction: str = 'mean',
         **leftovers: Any,
@@ -52,7 +55,10 @@ class KLLoss(nn.Module):
             raise InputError(f'KLLoss: objective is {objective!r}; choose from {OBJECTIVES}.')
         if hidden_channels < 0:
             raise InputError(f'KLLoss: hidden_channels is {hidden_channels}; use 0 or more.')
-        self.objective = objective
+        if retrofit and objective not in (None, 'beside'):
+            raise InputError(f"KLLoss: a retrofit has objective='beside', not {objective!r}.")
+        self.objective = 'beside' if retrofit else objective
+        self.retrofit = retrofit
         self.kl_weight = kl_weight
         self.hidden_channels = hidden_channels
         self.loss_weight = loss_weight

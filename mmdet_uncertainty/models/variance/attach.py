@@ -7,16 +7,18 @@ other cases finish or check that work as the detector is put together. A model t
 ours is only looked at.
 """
 
-from mmdet.models import BaseDetector, BaseRoIHead
+from mmdet.models import BaseDetector, BaseRoIHead, DetTTAModel
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from ..losses import IoULoss, KLLoss
 from ..task_modules.corner_coder import CornerBBoxCoder, refuse_other_coder
+from .detector import DetectorWithStds
 from .families import adapt_head, adapt_roi_head, decode_for_iou_loss
-from .guards import guard_training
 from .head import VarianceHead
+from .mixin import mix_in
 from .roi import RoIVariance
+from .tta import VotingViews
 from .vote import check_voting
 
 
@@ -27,10 +29,12 @@ def on_registration(parent: nn.Module, name: str, child: nn.Module | None) -> No
         decode_for_iou_loss(parent, name)
     elif isinstance(parent, RoIVariance) and name == 'fc_reg':
         parent.grow_variance(child)
-    elif isinstance(parent, BaseDetector) and child is not None:
+    elif isinstance(parent, DetTTAModel) and isinstance(child, DetectorWithStds):
+        mix_in(parent, VotingViews)
+    elif isinstance(parent, BaseDetector) and name in ('bbox_head', 'roi_head', 'rpn_head') and child:
         has_variance = any(isinstance(module, VarianceHead) for module in child.modules())
         if has_variance:
-            guard_training(parent)
+            mix_in(parent, DetectorWithStds)
             if isinstance(child, BaseRoIHead):
                 adapt_roi_head(child)
         check_voting(child)

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...ops import edge_sides
+from ..losses.kl_loss import ERROR_UNIT
 
 MAX_LOG_VAR = 6.0
 """σ stays between 0.5% and 200% of the side. Unbounded, ``exp(-log σ²)`` overflows."""
@@ -53,7 +54,7 @@ class VarianceBranch(nn.Module):
         def normal(rows: int, columns: int, std: float) -> nn.Parameter:
             return nn.Parameter(std * torch.randn(rows, columns, generator=generator))
 
-        self.hidden_channels = hidden_channels
+        self.groups, self.hidden_channels = groups, hidden_channels
         if hidden_channels:
             self.feature_weight = normal(hidden_channels, in_features, 0.03)
             self.evidence_weight = normal(hidden_channels, EVIDENCE_SIZE, 0.15)
@@ -74,3 +75,18 @@ class VarianceBranch(nn.Module):
             raw = F.linear(x, self.weight, self.bias).unflatten(1, (-1, 4))
             raw = raw[torch.arange(len(raw), device=raw.device), groups]
             return MAX_LOG_VAR * torch.tanh(raw / MAX_LOG_VAR)
+
+
+class DistributionSpread(nn.Module):
+    """Stands in for a ``VarianceBranch`` where the head predicts a distribution for each edge."""
+
+    groups = 1
+
+    def forward(self, logits: Tensor, evidence: Tensor | None, groups: Tensor) -> Tensor:
+        """``(N, 4 * bins)`` logits of the left, top, right and bottom distance to ``log σ²``."""
+        odds = logits.float().unflatten(1, (4, -1)).softmax(dim=2)
+        bins = torch.arange(odds.shape[2], device=odds.device)
+        mean = (odds * bins).sum(dim=2)
+        variance = (odds * (bins - mean[..., None]) ** 2).sum(dim=2)
+        sides = (mean[:, :2] + mean[:, 2:]).repeat(1, 2).clamp(min=1e-3)
+        return (variance / (ERROR_UNIT * sides) ** 2).log().clamp(-MAX_LOG_VAR, MAX_LOG_VAR)

@@ -24,7 +24,7 @@ class CellFeatures:
         self._levels = levels
         table, self.row_count = [], 0
         for (x, _, branch), stride in zip(levels, strides):
-            anchors = len(branch.bias) // 4
+            anchors = branch.groups
             stride_xy = stride if isinstance(stride, Sequence) else (stride, stride)
             table.append([self.row_count, anchors, x.shape[3], *stride_xy])
             self.row_count += anchors * x.shape[2] * x.shape[3]

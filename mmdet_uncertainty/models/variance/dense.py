@@ -20,7 +20,7 @@ from ...ops import edge_sides
 from . import taps
 from .cells import CellFeatures
 from .branch import VarianceBranch, box_evidence
-from .head import VarianceHead, match_to_labels, std_per_side
+from .head import VarianceHead, match_to_labels, split_loss_arguments, std_per_side
 from .vote import VoteSettings
 
 _TRAINING_CANDIDATES = dict(score_thr=0.05, nms_pre=300)
@@ -168,8 +168,8 @@ class DenseVariance(VarianceHead):
         self.begin_loss()
         cells = self._take_cells()
         losses = super().loss_by_feat(*args)  # type: ignore[misc]
-        at = next(i for i, arg in enumerate(args) if _is_labels(arg))
-        outs, truths, metas = self._as_at_test_time(args[:at]), args[at], args[at + 1]
+        outs, truths, metas, _ = split_loss_arguments(args)
+        outs = self._as_at_test_time(outs)
 
         def matches(best_only: bool) -> list[Tensor]:
             cfg = ConfigDict({**(self.test_cfg or {}), **_TRAINING_CANDIDATES})
@@ -190,7 +190,3 @@ class DenseVariance(VarianceHead):
         loss = self.loss_bbox.edge_loss(boxes, targets, edge_sides(boxes), log_var)
         losses['loss_variance'] = loss / max(4 * len(rows), 1)
         return losses
-
-
-def _is_labels(argument: Any) -> bool:
-    return isinstance(argument, list | tuple) and isinstance(argument[0], InstanceData)

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from ...errors import InputError
 from ...ops import edge_sides
 from . import taps
+from .branch import DistributionSpread
+from .cells import CellFeatures
 from .dense import DenseVariance
 
 
@@ -72,6 +74,28 @@ class FCOSVariance(AssignedVariance):
 class GFLVariance(AssignedVariance):
     def _boxes_per_cell(self, layer: nn.Conv2d) -> int:
         return 1  # its channels are the bins of four distributions
+
+
+class GFLDistributions(DenseVariance):
+    """GFL with ``objective='distribution'``: σ is the spread of its own outputs, untrained."""
+
+    objectives = ('distribution',)
+
+    def _grow_variance(self) -> None:
+        self.variance = DistributionSpread()
+
+    def forward(self, x: Any) -> Any:
+        outs = super().forward(x)
+        taps.notes(self)['features'] = [(self, level) for level in outs[1]]
+        return outs
+
+    def _take_cells(self, detach: bool = True) -> CellFeatures:
+        levels = [(logits.detach(), 1, self.variance) for _, logits in self.take_features()]
+        return CellFeatures(levels, self._strides())
+
+    def loss_by_feat(self, *args: Any) -> dict[str, Any]:
+        self.begin_loss()
+        return super(DenseVariance, self).loss_by_feat(*args)  # type: ignore[misc]
 
 
 class VFNetVariance(DenseVariance):

@@ -16,10 +16,12 @@ from .dense import DenseVariance
 from .dense_families import (
     AssignedVariance,
     FCOSVariance,
+    GFLDistributions,
     GFLVariance,
     UnitBoxVariance,
     VFNetVariance,
 )
+from .detr import DETRVariance
 from .head import VarianceHead
 from .mixin import mix_in
 from .roi import RoIHeadWithStds, RoIVariance
@@ -73,6 +75,23 @@ register_head(dense.RTMDetHead, 'rtm_reg', 'GIoULoss', AssignedVariance)
 register_head(dense.RTMDetSepBNHead, 'rtm_reg', 'GIoULoss', AssignedVariance)
 register_head(dense.YOLOXHead, 'multi_level_conv_reg', 'mmdet.IoULoss')
 register_head(dense.VFNetHead, 'vfnet_reg_refine', 'GIoULoss', VFNetVariance)
+register_head(dense.AutoAssignHead, 'conv_reg')
+register_head(dense.CenterNetUpdateHead, 'conv_reg')
+register_head(dense.DDODHead, 'atss_reg')
+register_head(dense.FoveaHead, 'conv_reg', 'SmoothL1Loss')
+register_head(dense.FreeAnchorRetinaHead, 'retina_reg', 'SmoothL1Loss')
+register_head(dense.FSAFHead, 'retina_reg', 'mmdet.IoULoss')
+register_head(dense.NASFCOSHead, 'conv_reg', 'mmdet.IoULoss', FCOSVariance)
+register_head(dense.PISARetinaHead, 'retina_reg', 'SmoothL1Loss')
+register_head(dense.YOLOFHead, 'bbox_pred')
+for _head in (
+    dense.ConditionalDETRHead,
+    dense.DABDETRHead,
+    dense.DeformableDETRHead,
+    dense.DETRHead,
+    dense.DINOHead,
+):
+    register_head(_head, '', 'L1Loss', DETRVariance)
 register_head(SSDHeadWithLoss, 'reg_convs', 'SmoothL1Loss')
 register_head(UnitBoxHead, 'box_conv', 'mmdet_uncertainty.IoULoss', UnitBoxVariance)
 
@@ -114,15 +133,15 @@ def adapt_head(head: Any, attribute: str, loss: KLLoss) -> None:
             f'KLLoss cannot serve {name}.{attribute}. It goes in loss_bbox of the head that gives '
             'the final boxes; docs/swapping.md lists those heads, and register_head() adds one.'
         )
-    mix_in(head, family.adapter)
+    untrained = loss.objective == 'distribution' and family.adapter is GFLVariance
+    mix_in(head, GFLDistributions if untrained else family.adapter)
     loss.objective = loss.objective or head.objectives[0]
     if loss.objective not in head.objectives:
-        raise InputError(f"{name} trains σ only beside its own loss; use objective='beside'.")
+        raise InputError(f'KLLoss on {name} takes an objective from {head.objectives}.')
     loss.adopt_box_loss(_usual_box_loss(head, family))
-    if loss.objective == 'beside':
-        if isinstance(loss.box_loss, IoULoss):
-            decode_for_iou_loss(head, attribute)
-    else:
+    if isinstance(loss.box_loss, IoULoss):
+        decode_for_iou_loss(head, attribute)
+    if loss.objective in ('paper', 'tempered'):
         loss.kl_weight = head.kl_weight if loss.kl_weight is None else loss.kl_weight
         if isinstance(head, dense.AnchorHead):
             head.reg_decoded_bbox = True

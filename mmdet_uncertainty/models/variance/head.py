@@ -89,6 +89,13 @@ class VarianceHead(nn.Module):
             print_log(message, 'current', logging.WARNING)
 
 
+def split_loss_arguments(args: tuple[Any, ...]) -> tuple[Any, Any, Any, Any]:
+    """``loss_by_feat``'s arguments: the head's outputs, the labels, the metas, and the rest."""
+    lists = ((at, arg) for at, arg in enumerate(args) if isinstance(arg, list | tuple))
+    at = next(at for at, arg in lists if isinstance(arg[0], InstanceData))
+    return args[:at], args[at], args[at + 1], args[at + 2 :]
+
+
 def std_per_side(log_var: Tensor) -> Tensor:
     """``log σ²`` to σ as a share of the reference box's side."""
     return ERROR_UNIT * torch.exp(log_var / 2)

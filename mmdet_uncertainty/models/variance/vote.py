@@ -1,7 +1,8 @@
 """``VarVotingNMS`` as a ``test_cfg`` NMS type: its settings, and the vote on a head's candidates."""
 
+import contextlib
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -16,6 +17,8 @@ from ...ops.voting import check_vote_settings
 from .head import VarianceHead
 
 NMS_TYPE = 'VarVotingNMS'
+NO_VOTE = 1e-30
+"""A ``sigma_t`` at which every box stays where it is."""
 # The replaced NMS's keys that have no meaning here.
 _LEFTOVER_KEYS = ('type', 'split_thr', 'offset', '_scope_')
 _ALIASES = dict(iou_thr='iou_threshold', score_threshold='min_score')
@@ -37,12 +40,17 @@ class VoteSettings:
     def __post_init__(self) -> None:
         check_vote_settings(self.method, self.iou_threshold, self.sigma, self.sigma_t, self.min_score)
 
+    @staticmethod
+    def is_named_by(cfg: Mapping[str, Any]) -> bool:
+        """Whether an NMS's or a hook's config has our type, by name or as the class."""
+        named = cfg.get('type')
+        return str(getattr(named, '__name__', named)).removeprefix('mmdet.') == NMS_TYPE
+
     @classmethod
     def from_test_cfg(cls, test_cfg: Mapping[str, Any] | None) -> 'VoteSettings | None':
         """The vote that a head's ``test_cfg`` asks for, or ``None``."""
         nms = (test_cfg or {}).get('nms') or {}
-        nms_type = nms.get('type')
-        if test_cfg is None or getattr(nms_type, '__name__', nms_type) != NMS_TYPE:
+        if test_cfg is None or not cls.is_named_by(nms):
             return None
         options = {_ALIASES.get(k, k): v for k, v in nms.items() if k not in _LEFTOVER_KEYS}
         reject_unknown(NMS_TYPE, options, (field.name for field in dataclasses.fields(cls)))
@@ -94,20 +102,52 @@ def voting_owners(model: nn.Module) -> list[Any]:
     return [part for part in parts if part is not None]
 
 
+def as_voting(test_cfg: Mapping[str, Any] | None, **options: Any) -> ConfigDict:
+    """A copy of ``test_cfg`` that votes, with its own suppression unless ``options`` change it."""
+    voting = ConfigDict(test_cfg or {})
+    nms = dict(voting.get('nms') or {})
+    nms = {_ALIASES.get(key, key): value for key, value in nms.items()}
+    if nms.get('type') == 'soft_nms':
+        nms = dict(method='linear', iou_threshold=0.3, min_score=1e-3) | nms  # mmcv's defaults
+    elif VoteSettings.from_test_cfg(voting) is None and options.get('method', 'hard') == 'hard':
+        nms = dict(method='hard', min_score=0.0) | nms
+    voting['nms'] = nms | options | dict(type=NMS_TYPE)
+    return voting
+
+
 def switch_voting_on(model: nn.Module, **options: Any) -> None:
     """Make ``model`` vote, with its config's own suppression unless ``options`` say otherwise."""
     owners = voting_owners(model)
     if not owners:
         raise InputError(f'{NMS_TYPE} found no box head in {type(model).__name__}. Remove it.')
     for owner in owners:
-        test_cfg = ConfigDict(owner.test_cfg or {})
-        nms = dict(test_cfg.get('nms') or {})
-        if VoteSettings.from_test_cfg(test_cfg) is None:
-            soft = nms.get('type') == 'soft_nms'
-            mmcv_defaults = dict(method='linear', iou_threshold=0.3, min_score=1e-3)
-            nms = (mmcv_defaults if soft else dict(method='hard', min_score=0.0)) | nms
-            if 'method' in options and not soft:
-                del nms['min_score']  # soft suppression needs a floor: the head's score_thr
-        test_cfg['nms'] = nms | options | dict(type=NMS_TYPE)
-        owner.test_cfg = test_cfg
+        owner.test_cfg = as_voting(owner.test_cfg, **options)
         check_voting(owner)
+
+
+def suppression_of(detector: nn.Module) -> dict[str, Any]:
+    """The settings that decide where a detector's boxes end up, in one spelling for all forms."""
+    test_cfg = voting_owners(detector)[0].test_cfg
+    settings = dict(vars(VoteSettings.from_test_cfg(as_voting(test_cfg))))
+    # These only cut off the boxes that score lowest.
+    del settings['max_num'], settings['min_score']
+    del settings['iou_threshold' if settings['method'] == 'gaussian' else 'sigma']
+    return dict(settings, voting=VoteSettings.from_test_cfg(test_cfg) is not None)
+
+
+@contextlib.contextmanager
+def all_candidates(detector: nn.Module, limit: int = -1) -> Iterator[None]:
+    """For a while, ``detector`` predicts its candidates, unsuppressed and unmoved, and no masks."""
+    owner = voting_owners(detector)[0]
+    saved = {name: getattr(owner, name) for name in ('test_cfg', 'mask_head') if hasattr(owner, name)}
+    if final_head(owner).has_nms:
+        untouched = dict(method='hard', iou_threshold=1.0, sigma_t=NO_VOTE, min_score=0.0)
+        changes = dict(nms=dict(untouched, type=NMS_TYPE), max_per_img=limit)
+        owner.test_cfg = ConfigDict({**owner.test_cfg, **changes})
+    if 'mask_head' in saved:
+        owner.mask_head = None
+    try:
+        yield
+    finally:
+        for name, value in saved.items():
+            setattr(owner, name, value)

@@ -1,0 +1,5 @@
+# The paper's network and losses, on a schedule that two CPU cores finish.
+_base_ = ['../_base_/unitbox_vgg16.py', '../_base_/face_crops.py']
+
+train_cfg = dict(max_iters=2000)
+optim_wrapper = dict(optimizer=dict(lr=1.5e-4))

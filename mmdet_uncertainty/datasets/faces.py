@@ -1,0 +1,86 @@
+"""WIDER FACE and FDDB, read from their original text files."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from mmdet.datasets import BaseDetDataset
+from mmdet.registry import DATASETS
+
+from ..errors import InputError
+from ..files import read_lines
+from .face_lists import read_face_list, read_face_lists
+from .images import image_size
+from .labels import corners
+
+_WIDER_INVALID_COLUMN = 7
+
+
+def read_fddb_folds(folder: Path) -> dict[str, dict[str, np.ndarray]]:
+    """Fold name to image name to ``(N, 5)``: major and minor radius, angle, centre x and y."""
+    paths = [folder] if folder.is_file() else sorted(folder.rglob('FDDB-fold-*-ellipseList.txt'))
+    if not paths:
+        raise InputError(f'{folder} has no FDDB-fold-NN-ellipseList.txt. Give the folds’ folder.')
+    folds = {}
+    for path in paths:
+        name = path.stem.removeprefix('FDDB-').removesuffix('-ellipseList')
+        folds[name] = {image: rows[:, :5] for image, rows in read_face_lists([path], (6,)).items()}
+    return folds
+
+
+def ellipse_bounds(ellipses: np.ndarray) -> np.ndarray:
+    """FDDB's ``(N, 5)`` ellipses to the xyxy boxes around them."""
+    major, minor, angle = ellipses[:, :3].T
+    cos, sin = np.cos(angle), np.sin(angle)
+    half = np.stack([np.hypot(major * cos, minor * sin), np.hypot(major * sin, minor * cos)], 1)
+    return np.concatenate([ellipses[:, 3:5] - half, ellipses[:, 3:5] + half], axis=1)
+
+
+class _FaceDataset(BaseDetDataset):
+    METAINFO = dict(classes=('face',), palette=[(0, 200, 0)])
+
+    def _entry(self, name: str, suffix: str, boxes: np.ndarray, ignored: Any) -> dict[str, Any]:
+        path = Path(self.data_prefix.get('img', '')) / (name + suffix)
+        width, height = image_size(path)  # the lists do not say, and batch samplers ask
+        instances = [
+            dict(bbox=box, bbox_label=0, ignore_flag=int(flag))
+            for box, flag in zip(boxes.clip(0, [width, height] * 2).tolist(), ignored)
+            if box[2] > box[0] and box[3] > box[1]
+        ]
+        return dict(img_id=name, img_path=str(path), width=width, height=height, instances=instances)
+
+    def filter_data(self) -> list[dict[str, Any]]:
+        if self.test_mode or not (self.filter_cfg or {}).get('filter_empty_gt'):
+            return self.data_list
+        return [entry for entry in self.data_list if entry['instances']]
+
+
+@DATASETS.register_module()
+class WiderFaceTextDataset(_FaceDataset):
+    """``ann_file`` is a ``wider_face_*_bbx_gt.txt``, or the test set's list of file names.
+
+    Faces marked invalid are ignored regions.
+    """
+
+    def load_data_list(self) -> list[dict[str, Any]]:
+        path = Path(self.ann_file)
+        if path.name.endswith('filelist.txt'):
+            entries = {name: np.zeros((0, 10)) for _, name in read_lines(path)}
+        else:
+            entries = read_face_list(path, (10,))
+        return [
+            self._entry(name, '', corners(rows[:, :4]), rows[:, _WIDER_INVALID_COLUMN])
+            for name, rows in entries.items()
+        ]
+
+
+@DATASETS.register_module()
+class FDDBDataset(_FaceDataset):
+    """``ann_file`` is the folds' folder, or one fold. A face is the box around its ellipse."""
+
+    def load_data_list(self) -> list[dict[str, Any]]:
+        return [
+            self._entry(name, '.jpg', ellipse_bounds(ellipses), [False] * len(ellipses))
+            for fold in read_fddb_folds(Path(self.ann_file)).values()
+            for name, ellipses in fold.items()
+        ]

@@ -1,0 +1,39 @@
+"""Chooses the vote's settings from cached candidates, with no further pass through the network."""
+
+import dataclasses
+import itertools
+from typing import Any
+
+from mmengine.structures import InstanceData
+
+from ..datasets.folder import LabelledImages
+from ..evaluation.precision import AveragePrecision
+from ..models.variance import VoteSettings, all_candidates
+from .predicting import Predictor, as_detections
+
+_SIGMA_TS = (0.01, 0.02, 0.05, 0.1)
+
+
+def cache_candidates(model: Any, data: LabelledImages) -> list[InstanceData]:
+    """Each image's candidates, with raw σ, before any suppression."""
+    with model.raw_stds(), all_candidates(model):
+        return [found.cpu() for found in Predictor(model).each_image(data)]
+
+
+def precision_after(
+    settings: VoteSettings, data: LabelledImages, candidates: list[InstanceData]
+) -> AveragePrecision:
+    return AveragePrecision(data.labels, as_detections(data, map(settings.vote, candidates)))
+
+
+def tune_vote(
+    settings: VoteSettings, data: LabelledImages, candidates: list[InstanceData]
+) -> VoteSettings:
+    """``settings`` with the ``sigma_t`` and ``weight_by_score`` that give the best AP on ``data``."""
+    if data.labels.crowd.all():
+        return settings
+    choices = [settings] + [
+        dataclasses.replace(settings, sigma_t=sigma_t, weight_by_score=by_score)
+        for sigma_t, by_score in itertools.product(_SIGMA_TS, (False, True))
+    ]
+    return max(choices, key=lambda c: precision_after(c, data, candidates).by_threshold().mean())

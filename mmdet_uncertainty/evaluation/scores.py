@@ -1,0 +1,170 @@
+"""How good are the error bars? Every score comes beside that of a σ which knows only box size.
+
+Each score is a function of sums over edges, so resampling images is one matrix product.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from scipy import optimize, special, stats
+
+from ..datasets.labels import Labels
+from .matching import Pairs
+from .precision import SIZES, resampled_weights
+
+LEVELS = (0.5, 0.9, 0.95)
+RELIABILITY_LEVELS = np.linspace(0.05, 0.95, 19)
+MIN_PAIRS = 5
+_BINS = 20
+_DRAWS = 200
+
+
+def gaussian_nll(errors: np.ndarray, stds: np.ndarray) -> np.ndarray:
+    return (errors / stds) ** 2 / 2 + np.log(stds) + math.log(2 * math.pi) / 2
+
+
+def gaussian_crps(errors: np.ndarray, stds: np.ndarray) -> np.ndarray:
+    z = errors / stds
+    density = np.exp(-z * z / 2) / math.sqrt(2 * math.pi)
+    return stds * (z * special.erf(z / math.sqrt(2)) + 2 * density - 1 / math.sqrt(math.pi))
+
+
+def size_only_stds(errors: np.ndarray, sides: np.ndarray) -> np.ndarray:
+    """The most likely ``σ = a * side**b``. It is fitted on these very errors, which flatters it."""
+    squared, log_sides = errors**2 + 1e-12, np.log(sides) - np.log(sides).mean()
+
+    def variance(power: float) -> float:
+        return np.mean(squared * np.exp(-2 * power * log_sides))
+
+    power = optimize.minimize_scalar(variance, bounds=(-1, 2), method='bounded').x
+    return math.sqrt(variance(power)) * np.exp(power * log_sides)
+
+
+def _half_width(level: Any) -> Any:
+    """In σ, of the central interval that holds this share of a Gaussian."""
+    return special.ndtri(0.5 + np.asarray(level) / 2)
+
+
+def reliability(errors: np.ndarray, stds: np.ndarray) -> np.ndarray:
+    """The share of edges inside the Gaussian interval of each of ``RELIABILITY_LEVELS``."""
+    z = np.sort(np.abs(errors / stds), axis=None)
+    return np.searchsorted(z, _half_width(RELIABILITY_LEVELS), 'right') / len(z)
+
+
+class _EdgeMeans:
+    """Means over edges, for the data itself (row 0) and for each bootstrap sample."""
+
+    def __init__(self, image_of: np.ndarray, weights: np.ndarray) -> None:
+        images, self.image_of = np.unique(image_of, return_inverse=True)
+        self.weights = weights[:, images]
+        self._edges = self.weights @ (4.0 * np.bincount(self.image_of))
+
+    def __call__(self, values: np.ndarray) -> np.ndarray:
+        """``(M, 4)`` values to ``(samples,)``."""
+        return self.weights @ np.bincount(self.image_of, values.sum(axis=1)) / self._edges
+
+    def binned(self, bins: np.ndarray, count: int, values: np.ndarray | None = None) -> np.ndarray:
+        """``(samples, count)``: the mean of ``values`` (or 1) where ``bins`` is at most each bin."""
+        cells = (self.image_of[:, None] * count + bins).ravel()
+        size = self.weights.shape[1] * count
+        sums = np.bincount(cells, None if values is None else values.ravel(), size)
+        return np.cumsum(self.weights @ sums.reshape(-1, count), axis=1) / self._edges[:, None]
+
+
+def _ranks(values: np.ndarray) -> np.ndarray:
+    return stats.rankdata(values, axis=None).reshape(values.shape) / values.size
+
+
+def _correlation(mean: _EdgeMeans, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    a, b = a - a.mean(), b - b.mean()
+    spread = (mean(a * a) - mean(a) ** 2) * (mean(b * b) - mean(b) ** 2)
+    return (mean(a * b) - mean(a) * mean(b)) / np.sqrt(np.maximum(spread, 1e-24))
+
+
+def _sparsification(mean: _EdgeMeans, ranks: np.ndarray, errors: np.ndarray) -> np.ndarray:
+    """The mean error of the edges that rank lowest, for 5%, 10%, ... of them, over that of all."""
+    order = np.argsort(ranks, axis=None, kind='stable')
+    bins = np.empty(ranks.size, int)
+    bins[order] = np.arange(ranks.size) * _BINS // ranks.size
+    bins = bins.reshape(ranks.shape)
+    curve = mean.binned(bins, _BINS, errors) / np.maximum(mean.binned(bins, _BINS), 1e-12)
+    return curve / np.maximum(curve[:, -1:], 1e-12)
+
+
+def _whole_box_multiple(mean: _EdgeMeans, z: np.ndarray, level: float) -> np.ndarray:
+    """How many σ hold all four edges of ``level`` of the boxes."""
+    worst = z.max(axis=1)
+    order = np.argsort(worst)
+    held = np.cumsum(mean.weights[:, mean.image_of[order]], axis=1)
+    return worst[order][(held >= level * held[:, -1:]).argmax(axis=1)]
+
+
+def _with_interval(samples: np.ndarray) -> dict[str, float]:
+    low, high = np.nanpercentile(samples[1:], (2.5, 97.5))
+    return dict(value=float(samples[0]), low=float(low), high=float(high))
+
+
+def _score_group(
+    pairs: Pairs, baseline: np.ndarray, weights: np.ndarray, levels: Sequence[float], level: float
+) -> dict[str, Any]:
+    mean = _EdgeMeans(pairs.found.image_of, weights)
+    errors, sides = np.abs(pairs.errors), pairs.sides
+    error_ranks, relative_ranks = _ranks(errors), _ranks(errors / sides)
+    oracle = _sparsification(mean, error_ranks, errors)
+    result: dict[str, Any] = dict(matches=len(pairs))
+    for name, stds in (('model', pairs.stds), ('size_only', baseline)):
+        z, ranks = errors / stds, _ranks(stds)
+        bins = np.searchsorted(_half_width(RELIABILITY_LEVELS), z)
+        observed = mean.binned(bins, len(RELIABILITY_LEVELS) + 1)[:, :-1]
+        samples = dict(
+            nll=mean(gaussian_nll(errors, stds)),
+            crps=mean(gaussian_crps(errors, stds)),
+            calibration_error=np.abs(observed - RELIABILITY_LEVELS).mean(axis=1),
+            rank_correlation=_correlation(mean, ranks, error_ranks),
+            relative_rank_correlation=_correlation(mean, _ranks(stds / sides), relative_ranks),
+            ause=(_sparsification(mean, ranks, errors) - oracle).mean(axis=1),
+        )
+        for edge_level in levels:
+            half = _half_width(edge_level)
+            samples[f'edge_coverage_{100 * edge_level:g}'] = mean(z <= half)
+            samples[f'edge_width_{100 * edge_level:g}'] = 2 * half * mean(stds)
+        samples['width_at_equal_coverage'] = 2 * _whole_box_multiple(mean, z, level) * mean(stds)
+        inner, outer = pairs.found.inner, pairs.found.outer
+        if name == 'model' and inner is not None and outer is not None:
+            between = (pairs.truths - inner) * (pairs.truths - outer) <= 0
+            samples['box_coverage'] = mean(between.all(axis=1, keepdims=True).repeat(4, axis=1))
+            samples['box_width'] = mean(np.abs(outer - inner))
+        result[name] = {key: _with_interval(values) for key, values in samples.items()}
+    return result
+
+
+def score_uncertainty(
+    labels: Labels, pairs: Pairs, levels: Sequence[float] = LEVELS
+) -> dict[str, Any]:
+    """All scores with 95% intervals: overall, by class and by size. See docs/trusting-sigma.md.
+
+    A group with fewer than ``MIN_PAIRS`` matches has only its count.
+    """
+    level = pairs.found.level or 0.9
+    head = dict(calibrated=pairs.found.level is not None, coverage_level=level)
+    if len(pairs) < MIN_PAIRS:
+        return head | dict(matches=len(pairs))
+    baseline = size_only_stds(pairs.errors, pairs.sides)
+    images = len(labels.images)
+    weights = np.vstack([np.ones(images), resampled_weights(images, _DRAWS)])
+
+    def score(rows: np.ndarray) -> dict[str, Any]:
+        if rows.sum() < MIN_PAIRS:
+            return dict(matches=int(rows.sum()))
+        with np.errstate(invalid='ignore'):  # a sample can hold no image of a rare class
+            return _score_group(pairs[rows], baseline[rows], weights, levels, level)
+
+    areas = (pairs.truths[:, 2:] - pairs.truths[:, :2]).prod(axis=1)
+    categories = pairs.found.category_of
+    return dict(
+        head | score(np.ones(len(pairs), bool)),
+        by_class={labels.class_names[c]: score(categories == c) for c in np.unique(categories)},
+        by_size={name: score((areas >= low) & (areas < high)) for name, (low, high) in SIZES.items()},
+    )

@@ -1,0 +1,73 @@
+"""A fitted calibration, and how it is applied and stored."""
+
+import dataclasses
+import hashlib
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..errors import InputError
+from .boxes import edge_sides
+
+FORMAT_VERSION = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Calibration:
+    """``σ = edge_scale * class_scale * side * (raw σ / side) ** power``, and conformal boxes."""
+
+    level: float
+    min_score: float
+    matches: int
+    power: float
+    edge_scales: list[float]
+    """For x1, y1, x2, y2."""
+    class_scales: list[float]
+    class_multiples: list[float]
+    """By label: how many calibrated σ the inner and outer boxes lie from the box."""
+    vote: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """The settings of the suppression and vote that it was fitted after."""
+    weights: str = ''
+    """``fingerprint`` of the weights that it was fitted for."""
+
+    def apply(self, boxes: Tensor, stds: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """``(N, 4)`` xyxy boxes and raw σ to calibrated σ, and the inner and outer xyxy boxes."""
+        sides = edge_sides(boxes)
+        scales = stds.new_tensor(self.edge_scales) * stds.new_tensor(self.class_scales)[labels, None]
+        stds = scales * sides * (stds / sides) ** self.power
+        margin = stds * stds.new_tensor(self.class_multiples)[labels, None]
+        outward = stds.new_tensor([-1, -1, 1, 1])
+        # A matched object always holds the box's centre, so the inner box can stop there.
+        return stds, boxes - outward * margin.minimum(sides / 2), boxes + outward * margin
+
+    def to_tensor(self) -> Tensor:
+        """JSON as bytes: a checkpoint's ``state_dict`` travels everywhere, and holds only tensors."""
+        text = json.dumps(dict(format_version=FORMAT_VERSION, **vars(self)))
+        return torch.tensor(list(text.encode()), dtype=torch.uint8)
+
+    @classmethod
+    def from_tensor(cls, stored: Tensor) -> 'Calibration':
+        cure = 'Run `mmdet-uncertainty calibrate` again'
+        try:
+            content = json.loads(bytes(stored.tolist()))
+            version = content.pop('format_version')
+            if version == FORMAT_VERSION:
+                return cls(**content)
+        except (AttributeError, KeyError, TypeError, ValueError):
+            raise InputError(f"The checkpoint's calibration is damaged. {cure}.") from None
+        raise InputError(
+            f"The checkpoint's calibration has format {version}, and this release reads "
+            f'{FORMAT_VERSION}. Upgrade mmdet-uncertainty.'
+        )
+
+
+def fingerprint(weights: Mapping[str, Tensor]) -> str:
+    """A digest of the floating-point tensors, whatever their device and memory layout."""
+    digest = hashlib.sha256()
+    for name in sorted(weights):
+        if weights[name].is_floating_point():
+            digest.update(weights[name].detach().float().cpu().contiguous().numpy())
+    return digest.hexdigest()

@@ -1,0 +1,5 @@
+"""Pictures, charts and pages."""
+
+from .visualizer import UncertaintyVisualizer
+
+__all__ = ['UncertaintyVisualizer']
