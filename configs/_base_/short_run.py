@@ -17,14 +17,23 @@ train_dataloader = dict(
     batch_size=8,
     num_workers=0,
     sampler=dict(type='InfiniteSampler', shuffle=True),
-    dataset=dict(type='CocoDataset', data_root=data_root, ann_file='train.json', data_prefix=dict(img='images/')),
+    dataset=dict(
+        type='CocoDataset',
+        data_root=data_root,
+        ann_file='train.json',
+        data_prefix=dict(img='images/'),
+    ),
 )
 val_dataloader = dict(
     batch_size=1,
     num_workers=0,
     sampler=dict(type='DefaultSampler', shuffle=False),
     dataset=dict(
-        type='CocoDataset', data_root=data_root, ann_file='val.json', data_prefix=dict(img='images/'), test_mode=True
+        type='CocoDataset',
+        data_root=data_root,
+        ann_file='val.json',
+        data_prefix=dict(img='images/'),
+        test_mode=True,
     ),
 )
 test_dataloader = val_dataloader

@@ -13,7 +13,10 @@ model = dict(
     ),
 )
 
-load, resize = dict(type='LoadImageFromFile'), dict(type='Resize', scale=(160, 160), keep_ratio=True)
+load, resize = (
+    dict(type='LoadImageFromFile'),
+    dict(type='Resize', scale=(160, 160), keep_ratio=True),
+)
 flip = dict(type='RandomFlip', prob=0.75, direction=['horizontal', 'vertical', 'diagonal'])
 pack = dict(type='PackDetInputs')
 train_dataloader = dict(

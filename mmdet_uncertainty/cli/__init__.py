@@ -1,15 +1,13 @@
 """The ``mmdet-uncertainty`` command. Each subcommand's module imports its work only to run it."""
 
 import argparse
-import logging
 import sys
 import warnings
 from collections.abc import Sequence
 
-from mmengine.logging import MMLogger
-
 from ..errors import InputError
 from . import audit, calibrate, config, evaluate, export, fit, predict
+from .common import quiet_mmdet
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -24,11 +22,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         command.set_defaults(run=module.run)
     args = parser.parse_args(argv)
 
-    MMLogger.get_current_instance().setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings():
             # MMDetection's own deprecations, which our users can do nothing about.
-            warnings.filterwarnings('ignore', module=r'mm(det|cv|engine)|torch|pkg_resources')
+            warnings.filterwarnings('ignore', module='mm(det|cv|engine)[.]|torch|importlib')
+            if 'builds_model' in args:
+                quiet_mmdet()
             args.run(args)
     except InputError as error:
         print(f'error: {error}', file=sys.stderr)

@@ -12,7 +12,17 @@ def say(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
 
+def quiet_mmdet() -> None:
+    """Load MMDetection and our additions to it, with only its errors on the screen."""
+    from mmengine.logging import MMLogger
+
+    from .. import public  # noqa: F401
+
+    MMLogger.get_current_instance().setLevel('ERROR')
+
+
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(builds_model=True)
     text = 'the --work-dir of `fit`, or a config and a checkpoint'
     parser.add_argument('model', nargs='+', type=Path, metavar='RUN', help=text)
     parser.add_argument('--device', help='cpu, cuda, cuda:1, ... (default: a GPU if there is one)')
@@ -20,7 +30,9 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
 
 def add_labels_arguments(parser: argparse.ArgumentParser, text: str) -> None:
     parser.add_argument('labels', type=Path, metavar='LABELS', help=text)
-    parser.add_argument('--images', type=Path, help="their images' folder, if it is not beside them")
+    parser.add_argument(
+        '--images', type=Path, help="their images' folder, if it is not beside them"
+    )
 
 
 def bounded(kind: Callable[[str], Any], low: float, high: float) -> Callable[[str], Any]:

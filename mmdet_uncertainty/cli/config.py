@@ -2,7 +2,7 @@
 
 import argparse
 
-from ..engine.loading import find_config, shipped_configs
+from ..shipped import find_config, shipped_configs
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -12,7 +12,9 @@ from .common import LEVEL, SCORE, add_labels_arguments, print_table, say
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_labels_arguments(parser, "COCO JSON, WIDER's ground_truth folder, or FDDB's folds' folder")
     add = parser.add_argument
-    add('results', type=Path, metavar='RESULTS', help='results JSON, or a text submission or folder')
+    add(
+        'results', type=Path, metavar='RESULTS', help='results JSON, or a text submission or folder'
+    )
     add('--protocol', choices=('coco', 'wider', 'fddb'), default='coco')
     add('--json', action='store_true', help='print every figure as JSON')
     add('--report', type=Path, metavar='PAGE', help='coco: write a self-contained HTML report')
@@ -52,8 +54,7 @@ def _coco(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def _faces(args: argparse.Namespace) -> dict[str, Any]:
-    from ..datasets.face_lists import read_face_results
-    from ..datasets.faces import read_fddb_folds
+    from ..datasets.face_lists import read_face_results, read_fddb_folds
     from ..datasets.images import image_size
     from ..evaluation import fddb, wider
     from ..visualization.plots import save_roc

@@ -3,8 +3,6 @@
 import argparse
 from pathlib import Path
 
-from mmengine.config import DictAction
-
 from ..errors import InputError
 from .common import LEVEL, bounded, print_table, say
 
@@ -12,8 +10,15 @@ _DEFAULT_PASSES = 12
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(builds_model=True)
     add = parser.add_argument
-    add('data', nargs='?', type=Path, metavar='DATA', help='a COCO-format folder (default: generated)')
+    add(
+        'data',
+        nargs='?',
+        type=Path,
+        metavar='DATA',
+        help='a COCO-format folder (default: generated)',
+    )
     add('--work-dir', type=Path, required=True, metavar='RUN', help='gets the model and the report')
     add('--config', help="a config file, or a shipped one's name (default: quickstart/gfl)")
     add('--retrofit', type=Path, metavar='CHECKPOINT', help='freeze this detector; learn only σ')
@@ -23,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add('--no-calibrate', action='store_true', help='leave σ raw')
     add('--seed', type=bounded(int, 0, 2**32 - 1), default=0, help='(default: 0)')
     add('--overwrite', action='store_true', help='replace the run that is in RUN')
-    add('--cfg-options', nargs='+', action=DictAction, metavar='KEY=VALUE', help='as in MMDetection')
+    add('--cfg-options', nargs='+', default=(), metavar='KEY=VALUE', help='as in MMDetection')
 
 
 def run(args: argparse.Namespace) -> None:
@@ -39,9 +44,12 @@ def run(args: argparse.Namespace) -> None:
     if args.retrofit and not (args.config and args.data):
         raise InputError("--retrofit needs DATA, and the checkpoint's own --config.")
     if args.retrofit and args.retrofit.resolve().parent == folder:
-        raise InputError(f'{args.retrofit} is in --work-dir, and could be overwritten. Use another.')
-    cfg = read_config(args.config or ('quickstart/gfl' if args.data else 'quickstart/demo'))
-    cfg.merge_from_dict(args.cfg_options or {})
+        raise InputError(
+            f'{args.retrofit} is in --work-dir, and could be overwritten. Use another.'
+        )
+    cfg = read_config(
+        args.config or ('quickstart/gfl' if args.data else 'quickstart/demo'), args.cfg_options
+    )
     classes = class_names(cfg, read_checkpoint(args.retrofit)) if args.retrofit else None
     if not args.data:
         say('Generating images whose true uncertainty is known.')

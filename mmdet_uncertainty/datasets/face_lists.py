@@ -87,3 +87,23 @@ def write_face_list(path: Path, entries: Mapping[str, np.ndarray]) -> None:
     for name, rows in entries.items():
         lines += [name, str(len(rows)), *(' '.join(f'{v:.8g}' for v in row) for row in rows)]
     write_text(path, '\n'.join(lines) + '\n')
+
+
+def read_fddb_folds(folder: Path) -> dict[str, dict[str, np.ndarray]]:
+    """Fold name to image name to ``(N, 5)``: major and minor radius, angle, centre x and y."""
+    paths = [folder] if folder.is_file() else sorted(folder.rglob('FDDB-fold-*-ellipseList.txt'))
+    if not paths:
+        raise InputError(f'{folder} has no FDDB-fold-NN-ellipseList.txt. Give the folds’ folder.')
+    folds = {}
+    for path in paths:
+        name = path.stem.removeprefix('FDDB-').removesuffix('-ellipseList')
+        folds[name] = {image: rows[:, :5] for image, rows in read_face_list(path, (6,)).items()}
+    return folds
+
+
+def ellipse_bounds(ellipses: np.ndarray) -> np.ndarray:
+    """FDDB's ``(N, 5)`` ellipses to the xyxy boxes around them."""
+    major, minor, angle = ellipses[:, :3].T
+    cos, sin = np.cos(angle), np.sin(angle)
+    half = np.stack([np.hypot(major * cos, minor * sin), np.hypot(major * sin, minor * cos)], 1)
+    return np.concatenate([ellipses[:, 3:5] - half, ellipses[:, 3:5] + half], axis=1)

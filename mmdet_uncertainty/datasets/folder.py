@@ -32,6 +32,7 @@ def find_image_dir(label_file: Path, labels: Labels) -> Path | None:
     split, folder = label_file.stem.removeprefix('instances_'), label_file.absolute().parent
     subfolders = (f'images/{split}', split, 'images', 'data', '')
     places = [root / sub for root in (folder, folder.parent) for sub in subfolders]
+    places[:0] = [labels.image_dir] if labels.image_dir else []
     names = [image.get('file_name', '') for image in labels.images[:20]]
     hits = [sum((place / name).is_file() for name in names) for place in places]
     return places[hits.index(max(hits))] if any(hits) else None
@@ -54,7 +55,9 @@ def open_labelled_images(label_file: Path, image_dir: Path | None = None) -> Lab
         if all(stated) and stated != size:
             cure = 'Correct the labels, or use the image that was labelled.'
             if stated == size[::-1]:
-                cure = 'If it was labelled without its EXIF rotation, remove that tag from the image.'
+                cure = (
+                    'If it was labelled without its EXIF rotation, remove that tag from the image.'
+                )
             raise InputError(
                 f'{path} is {size[0]}×{size[1]} as displayed, but {label_file} says '
                 f'{stated[0]}×{stated[1]}. {cure}'

@@ -49,6 +49,8 @@ class Labels:
     annotations: list[Record]
     dropped: Counter[str] = dataclasses.field(default_factory=Counter)
     """How many annotations were left out, by reason."""
+    image_dir: Path | None = None
+    """From ``info``, in the label files that ``fit`` writes."""
 
     @cached_property
     def image_index(self) -> dict[str, int]:
@@ -83,7 +85,9 @@ class Labels:
     def subset(self, image_indices: Iterable[int]) -> 'Labels':
         images = [self.images[index] for index in sorted(image_indices)]
         ids = {image['id'] for image in images}
-        return Labels(images, self.categories, [a for a in self.annotations if a['image_id'] in ids])
+        return Labels(
+            images, self.categories, [a for a in self.annotations if a['image_id'] in ids]
+        )
 
     def split(self, *counts: int) -> list['Labels']:
         """Random parts with these numbers of images, and then the rest. Always the same parts."""
@@ -108,10 +112,10 @@ class Labels:
         marked = [a | dict(iscrowd=1) if min(a['bbox'][2:]) < side else a for a in self.annotations]
         return dataclasses.replace(self, annotations=marked)
 
-    def as_json(self) -> str:
+    def as_json(self, **info: str) -> str:
         annotations = [record | dict(id=n) for n, record in enumerate(self.annotations, 1)]
         parts = dict(images=self.images, categories=self.categories, annotations=annotations)
-        return json.dumps(dict(info={}, **parts))
+        return json.dumps(dict(info=info, **parts))
 
     def describe_dropped(self) -> str:
         return '; '.join(f'{count} {reason}' for reason, count in self.dropped.items())
@@ -163,7 +167,8 @@ def read_labels(path: Path) -> Labels:
     content = content if isinstance(content, dict) else {}
     images = clean_records(path, 'images', content.get('images'), _clean_image)
     categories = clean_records(path, 'categories', content.get('categories'), _clean_category)
-    labels = Labels(images, categories, [])
+    image_dir = isinstance(content.get('info'), dict) and content['info'].get('image_dir')
+    labels = Labels(images, categories, [], image_dir=Path(str(image_dir)) if image_dir else None)
     for name, records in (('images', images), ('categories', categories)):
         for repeated, count in Counter(id_key(record['id']) for record in records).most_common(1):
             if count > 1:

@@ -9,7 +9,13 @@ from ..calibration import fit_calibration
 from ..datasets.folder import LabelledImages
 from ..errors import InputError
 from ..evaluation.matching import pair_up
-from ..models.variance import CALIBRATION_KEY, DetectorWithStds, final_head, suppression_of, voting_owners
+from ..models.variance import (
+    CALIBRATION_KEY,
+    DetectorWithStds,
+    final_head,
+    suppression_of,
+    voting_owners,
+)
 from ..ops.calibration import Calibration, fingerprint
 from .predicting import Predictor, as_detections
 

@@ -64,8 +64,11 @@ def _check_model(cfg: Config, retrofit: Path | None) -> None:
 def _start_run(run: Path, cfg: Config, data: RunData, overwrite: bool) -> None:
     """Write the splits and the plan. A resume file is kept only for the very same ones."""
     files = {_PLAN: cfg.pretty_text}
-    files |= {f'labels/{name}.json': part.labels.as_json() for name, part in vars(data).items()}
-    same = all((run / n).is_file() and (run / n).read_bytes() == t.encode() for n, t in files.items())
+    for name, part in vars(data).items():
+        files[f'labels/{name}.json'] = part.labels.as_json(image_dir=str(part.image_dir))
+    same = all(
+        (run / n).is_file() and (run / n).read_bytes() == t.encode() for n, t in files.items()
+    )
     if (run / RESUME_FILE).exists() and not (same or overwrite):
         raise InputError(
             f'{run} holds an unfinished run with other data or settings. Repeat its command to '
@@ -88,7 +91,9 @@ def _compare_votes(model: Any, settings: VoteSettings, data: RunData) -> dict[st
         soft: dataclasses.replace(settings, sigma_t=NO_VOTE),
         f'{soft} and voting': settings,
     }
-    return {name: precision_after(row, data.val, candidates).summary() for name, row in rows.items()}
+    return {
+        name: precision_after(row, data.val, candidates).summary() for name, row in rows.items()
+    }
 
 
 def fit(
@@ -104,7 +109,9 @@ def fit(
     _check_model(cfg, retrofit)
     _start_run(run, cfg, data, overwrite)
     learns = run_config.final_head_cfg(cfg.model).loss_bbox.get('objective') != 'distribution'
-    weights = (read_checkpoint(retrofit) if retrofit and not learns else train(cfg, run, say))['state_dict']
+    weights = (read_checkpoint(retrofit) if retrofit and not learns else train(cfg, run, say))[
+        'state_dict'
+    ]
     weights.pop(CALIBRATION_KEY, None)
     meta = dict(dataset_meta=cfg.test_dataloader.dataset.metainfo.to_dict())
     checkpoint, draft = dict(state_dict=weights, meta=meta), run / 'log' / RUN_MODEL
@@ -124,7 +131,9 @@ def fit(
         metrics |= dict(vote=vars(settings), comparison=_compare_votes(model, settings, data))
     if level is not None:
         try:
-            metrics['calibration'] = vars(calibrate(model, weights, data.calibrate, level, MIN_SCORE))
+            metrics['calibration'] = vars(
+                calibrate(model, weights, data.calibrate, level, MIN_SCORE)
+            )
         except InputError as error:  # the trained model is worth keeping all the same
             say(f'σ stays raw. {error} `mmdet-uncertainty calibrate` can do it later.')
 

@@ -22,7 +22,11 @@ class UncertaintyInferencer(DetInferencer):
     """
 
     def __init__(
-        self, model: str | Path, weights: str | Path | None = None, device: Any = None, **options: Any
+        self,
+        model: str | Path,
+        weights: str | Path | None = None,
+        device: Any = None,
+        **options: Any,
     ) -> None:
         config, checkpoint = model_files([Path(path) for path in (model, weights) if path])
         self._detector = load_detector(config, checkpoint, device)

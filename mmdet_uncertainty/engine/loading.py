@@ -1,55 +1,40 @@
 """Opens a user's config and checkpoint. A config is code and is run; a checkpoint never is."""
 
 import pickle
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from mmdet.datasets import CocoDataset
 from mmdet.registry import DATASETS, MODELS
-from mmengine.config import Config
+from mmengine.config import Config, DictAction
 from mmengine.model import revert_sync_batchnorm
 from mmengine.registry import init_default_scope
 
+from .. import public  # noqa: F401  (a config need not import us)
 from ..datasets.labels import Record, read_labels
 from ..errors import InputError
 from ..files import replacing
 from ..models.variance import CALIBRATION_KEY, VoteSettings, switch_voting_on, voting_owners
+from ..shipped import find_config
 
-CONFIG_DIR = Path(__file__).parents[1] / 'configs'
 RUN_CONFIG, RUN_MODEL, RUN_METRICS = 'config.py', 'model.pth', 'metrics.json'
 _UNUSED_COCO_IDS = (12, 26, 29, 30, 45, 66, 68, 69, 71, 83)
 
 
-def shipped_configs() -> dict[str, Path]:
-    """By name, such as ``quickstart/unitbox``."""
-    paths = sorted(CONFIG_DIR.glob('[!_]*/*.py'))
-    return {f'{path.parent.name}/{path.stem}': path.resolve() for path in paths}
-
-
-def find_config(name: str | Path) -> Path:
-    """A file, a shipped config's name with or without its folder, or ``mmdet::...``."""
-    if Path(name).is_file():
-        return Path(name)
-    if str(name).startswith('mmdet::'):
-        import mmdet
-
-        path = Path(mmdet.__file__).parent / '.mim/configs' / str(name).removeprefix('mmdet::')
-        if path.is_file():
-            return path
-    wanted = str(name).removeprefix('configs/').removesuffix('.py')
-    for shipped, path in shipped_configs().items():
-        if wanted in (shipped, path.stem):
-            return path
-    raise InputError(f'There is no config {name}. `mmdet-uncertainty config` lists the shipped ones.')
-
-
-def read_config(name: str | Path) -> Config:
+def read_config(name: str | Path, options: Sequence[str] = ()) -> Config:
+    """``options`` are ``KEY=VALUE`` overrides, as for ``--cfg-options``."""
     path = find_config(name)
     try:
         cfg = Config.fromfile(path)
     except Exception as error:  # whatever the user's own Python raises
         raise InputError(f'The config {path} does not load: {error}') from None
+    for option in options:
+        key, equals, value = option.partition('=')
+        if not equals:
+            raise InputError(f'--cfg-options takes KEY=VALUE, not {option!r}.')
+        cfg.merge_from_dict({key: DictAction._parse_iterable(value)})
     if 'model' not in cfg:
         raise InputError(f'{path} has no `model`. Give an MMDetection config.')
     return cfg
@@ -152,7 +137,9 @@ def _categories(cfg: Config, checkpoint: dict[str, Any]) -> list[Record]:
     return [dict(id=id_, name=name) for id_, name in zip(ids or range(1, len(names) + 1), names)]
 
 
-def load_detector(config: Path, checkpoint: Path, device: str | None = None, calibrated: bool = True) -> Any:
+def load_detector(
+    config: Path, checkpoint: Path, device: str | None = None, calibrated: bool = True
+) -> Any:
     """A detector ready for ``inference_detector``, with ``categories`` by label."""
     cfg, content = read_config(config), read_checkpoint(checkpoint)
     if not calibrated:

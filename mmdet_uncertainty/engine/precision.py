@@ -21,7 +21,9 @@ def has_fast_bfloat16(device: torch.device) -> bool:
 
 
 def _to_float32(values: Any) -> Any:
-    return apply_to(values, lambda v: getattr(v, 'dtype', None) is torch.bfloat16, torch.Tensor.float)
+    return apply_to(
+        values, lambda v: getattr(v, 'dtype', None) is torch.bfloat16, torch.Tensor.float
+    )
 
 
 @contextlib.contextmanager
@@ -40,7 +42,9 @@ def bfloat16_layers(model: nn.Module) -> Iterator[None]:
                     hook = module.register_forward_hook(lambda _, __, out: _to_float32(out))
                     stack.enter_context(hook)
                 elif isinstance(module, BaseRoIExtractor):
-                    stack.enter_context(module.register_forward_pre_hook(lambda _, x: _to_float32(x)))
+                    stack.enter_context(
+                        module.register_forward_pre_hook(lambda _, x: _to_float32(x))
+                    )
         yield
 
 

@@ -42,11 +42,16 @@ class Predictor:
     def sample(self, image: np.ndarray) -> Any:
         """An ``(H, W, 3)`` BGR image to its ``DetDataSample``, with ``pred_instances``."""
         packed = self._pipeline(dict(img=image, img_id=0))
-        with torch.no_grad(), bfloat16_layers(self.model) if self.fast else contextlib.nullcontext():
+        with (
+            torch.no_grad(),
+            bfloat16_layers(self.model) if self.fast else contextlib.nullcontext(),
+        ):
             sample = self.model.test_step({key: [value] for key, value in packed.items()})[0]
         if self._logits:
             levels = enumerate(self._logits.pop())
-            maps = [self.model.bbox_head.confidence_map(x[0], n, sample.img_shape) for n, x in levels]
+            maps = [
+                self.model.bbox_head.confidence_map(x[0], n, sample.img_shape) for n, x in levels
+            ]
             sample.confidence = torch.cat(maps).amax(dim=0).sigmoid()
         return sample
 

@@ -18,7 +18,9 @@ RETROFIT_ITERATIONS = 300
 def _dicts(node: Any) -> Iterator[Any]:
     if isinstance(node, dict):
         yield node
-    for child in node.values() if isinstance(node, dict) else node if isinstance(node, list) else ():
+    for child in (
+        node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()
+    ):
         yield from _dicts(child)
 
 

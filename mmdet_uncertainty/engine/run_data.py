@@ -54,7 +54,10 @@ def _categories(labels: Labels, classes: Sequence[str] | None, source: Path) -> 
 
 
 def open_with_categories(
-    label_file: Path, categories: Sequence[Record], say: Callable[[str], None], images: Path | None = None
+    label_file: Path,
+    categories: Sequence[Record],
+    say: Callable[[str], None],
+    images: Path | None = None,
 ) -> LabelledImages:
     """Labelled images with the model's categories, matched by name. Says what was dropped."""
     data = open_labelled_images(label_file, images)

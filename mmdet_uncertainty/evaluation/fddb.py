@@ -8,8 +8,7 @@ from pathlib import Path
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
-from ..datasets.face_lists import write_face_list
-from ..datasets.faces import ellipse_bounds
+from ..datasets.face_lists import ellipse_bounds, write_face_list
 from ..errors import InputError
 
 _SLICES = 256

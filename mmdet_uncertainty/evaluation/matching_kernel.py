@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ..ops.jit import kernel
+from ..jit import kernel
 
 
 @kernel()
@@ -38,9 +38,12 @@ def match_groups(
             for g in range(first[d], last[d]):
                 if overlaps[g] < thresholds[t] or (taken[t, g] and not crowd[g]):
                     continue
-                if best < 0 or (ignored[best] and not ignored[g]):
-                    best = g
-                elif ignored[g] == ignored[best] and overlaps[g] >= overlaps[best]:
+                if (
+                    best < 0
+                    or (ignored[best] and not ignored[g])
+                    or ignored[g] == ignored[best]
+                    and overlaps[g] >= overlaps[best]
+                ):
                     best = g
             if best >= 0:
                 matches[t, d], taken[t, best] = best, True

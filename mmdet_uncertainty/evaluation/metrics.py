@@ -9,7 +9,7 @@ from mmdet.evaluation import CocoMetric
 from mmdet.registry import METRICS
 from mmengine.evaluator import BaseMetric
 
-from ..datasets.faces import read_fddb_folds
+from ..datasets.face_lists import read_fddb_folds
 from ..datasets.labels import read_labels
 from ..datasets.results import from_records, std_fields, to_records
 from ..files import read_json, write_json
@@ -81,7 +81,9 @@ class UncertaintyMetric(BaseMetric):
 
     def compute_metrics(self, results: list[Any]) -> dict[str, float]:
         records = [record for per_image in results for record in per_image]
-        pairs = pair_up(self.labels, from_records(records, self.labels, self.ann_file), self.min_score)
+        pairs = pair_up(
+            self.labels, from_records(records, self.labels, self.ann_file), self.min_score
+        )
         scores = score_uncertainty(self.labels, pairs, self.levels)
         figures = dict(matches=scores['matches'], calibrated=float(scores['calibrated']))
         for name, prefix in (('model', ''), ('size_only', 'size_only_')):
@@ -109,7 +111,9 @@ class WiderFaceMetric(_FaceMetric):
 
     default_prefix = 'wider'
 
-    def __init__(self, ground_truth: str | None, out_dir: str | None = None, **options: Any) -> None:
+    def __init__(
+        self, ground_truth: str | None, out_dir: str | None = None, **options: Any
+    ) -> None:
         super().__init__(**options)
         self.truth = read_ground_truth(Path(ground_truth)) if ground_truth else None
         self.out_dir = out_dir

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from scipy import optimize, special, stats
+from scipy import optimize, special
 
 from ..datasets.labels import Labels
 from .matching import Pairs
@@ -74,7 +74,9 @@ class _EdgeMeans:
 
 
 def _ranks(values: np.ndarray) -> np.ndarray:
-    return stats.rankdata(values, axis=None).reshape(values.shape) / values.size
+    """From 0 to 1; equal values share their mean rank."""
+    _, distinct, counts = np.unique(values.ravel(), return_inverse=True, return_counts=True)
+    return (counts.cumsum() - counts / 2)[distinct].reshape(values.shape) / values.size
 
 
 def _correlation(mean: _EdgeMeans, a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -166,5 +168,7 @@ def score_uncertainty(
     return dict(
         head | score(np.ones(len(pairs), bool)),
         by_class={labels.class_names[c]: score(categories == c) for c in np.unique(categories)},
-        by_size={name: score((areas >= low) & (areas < high)) for name, (low, high) in SIZES.items()},
+        by_size={
+            name: score((areas >= low) & (areas < high)) for name, (low, high) in SIZES.items()
+        },
     )

@@ -23,7 +23,10 @@ _TITLES = dict(
 
 
 def summarise(
-    labels: Labels, found: Detections, min_score: float = MIN_SCORE, levels: Sequence[float] = LEVELS
+    labels: Labels,
+    found: Detections,
+    min_score: float = MIN_SCORE,
+    levels: Sequence[float] = LEVELS,
 ) -> dict[str, Any]:
     """COCO AP from 0 to 100, and under ``uncertainty`` the scores of σ if there is one."""
     precision = AveragePrecision(labels, found)
@@ -40,7 +43,9 @@ def summarise(
 
 def describe_matches(scores: dict[str, Any]) -> str:
     state = f'calibrated at {scores["coverage_level"]:.0%}' if scores['calibrated'] else 'raw'
-    text = f'σ is {state}; {scores["matches"]} matched detections score {scores["min_score"]} or more'
+    text = (
+        f'σ is {state}; {scores["matches"]} matched detections score {scores["min_score"]} or more'
+    )
     return text + ('.' if 'model' in scores else f', and it takes {MIN_PAIRS} to judge it.')
 
 

@@ -41,7 +41,9 @@ def read_ground_truth(folder: Path) -> dict[str, tuple[np.ndarray, np.ndarray]]:
         for event_name, *event in events:
             for name, faces, counted in zip(*(column[:, 0] for column in event)):
                 entry = faces.astype(float), np.zeros((len(SETTINGS), len(faces)), bool)
-                truth.setdefault(f'{event_name[0]}/{name[0]}', entry)[1][row, counted.ravel().astype(int) - 1] = True
+                truth.setdefault(f'{event_name[0]}/{name[0]}', entry)[1][
+                    row, counted.ravel().astype(int) - 1
+                ] = True
     return truth
 
 

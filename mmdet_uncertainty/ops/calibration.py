@@ -36,7 +36,9 @@ class Calibration:
     def apply(self, boxes: Tensor, stds: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """``(N, 4)`` xyxy boxes and raw σ to calibrated σ, and the inner and outer xyxy boxes."""
         sides = edge_sides(boxes)
-        scales = stds.new_tensor(self.edge_scales) * stds.new_tensor(self.class_scales)[labels, None]
+        scales = (
+            stds.new_tensor(self.edge_scales) * stds.new_tensor(self.class_scales)[labels, None]
+        )
         stds = scales * sides * (stds / sides) ** self.power
         margin = stds * stds.new_tensor(self.class_multiples)[labels, None]
         outward = stds.new_tensor([-1, -1, 1, 1])

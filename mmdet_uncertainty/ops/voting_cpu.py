@@ -16,7 +16,7 @@ import numpy as np
 from numba import types
 from numba.extending import intrinsic, overload
 
-from .jit import kernel
+from ..jit import kernel
 
 HARD, LINEAR, GAUSSIAN = range(3)
 OK, BAD_BOX, BAD_SCORE, BAD_STD, BAD_LABEL = range(5)
@@ -156,12 +156,19 @@ def _fill_block(
         at = base + np.uint64(lane)
         left, top = min(left, data[at + np.uint64(X1)]), min(top, data[at + np.uint64(Y1)])
         right, bottom = max(right, data[at + np.uint64(X2)]), max(bottom, data[at + np.uint64(Y2)])
-        trust = min(max(data[at + np.uint64(SCORE)], real(1e-12)), real(1e3)) if by_score else real(1)
+        trust = (
+            min(max(data[at + np.uint64(SCORE)], real(1e-12)), real(1e3)) if by_score else real(1)
+        )
         for edge in range(4):
             cell = at + np.uint64(WEIGHT + edge * LANES)
             std = min(max(data[cell], real(MIN_STD)), real(MAX_STD))
             data[cell] = trust / (std * std)
-    bounds[block, 0], bounds[block, 1], bounds[block, 2], bounds[block, 3] = left, top, right, bottom
+    bounds[block, 0], bounds[block, 1], bounds[block, 2], bounds[block, 3] = (
+        left,
+        top,
+        right,
+        bottom,
+    )
 
 
 @kernel(_SUMS)
@@ -272,7 +279,10 @@ def suppress_and_vote(
         for block in range(blocks):
             if best[block] == top:
                 for lane in range(LANES):
-                    if data[block * BLOCK + SCORE + lane] == top and order[block * LANES + lane] < index:
+                    if (
+                        data[block * BLOCK + SCORE + lane] == top
+                        and order[block * LANES + lane] < index
+                    ):
                         index, home, home_lane = order[block * LANES + lane], block, lane
         data[home * BLOCK + SCORE + home_lane] = GONE
 
@@ -287,7 +297,9 @@ def suppress_and_vote(
                 sums = _count_votes(data, block, box, closeness, sums)
         for edge in range(4):
             # An empty box overlaps nothing, not even itself, and stays where it is.
-            voted[picks, edge] = box[edge] + (sums[4 + edge] / sums[edge] if sums[edge] > 0 else zero)
+            voted[picks, edge] = box[edge] + (
+                sums[4 + edge] / sums[edge] if sums[edge] > 0 else zero
+            )
         final[picks], keep[picks] = top, index
         picks += 1
     return OK, voted[:picks], final[:picks], keep[:picks]

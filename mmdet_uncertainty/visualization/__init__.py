@@ -1,5 +1,1 @@
 """Pictures, charts and pages."""
-
-from .visualizer import UncertaintyVisualizer
-
-__all__ = ['UncertaintyVisualizer']

@@ -28,20 +28,28 @@ def write_audit(folder: Path, data: LabelledImages, audit: Audit, shown: int) ->
     rows, cards = [], []
     for rank, index in enumerate([*pairs.annotation_of, *audit.unmatched]):
         record, image = labels.annotations[index], labels.image_of[index]
-        name, kind = labels.images[image]['file_name'], labels.class_names[labels.category_of[index]]
+        name, kind = (
+            labels.images[image]['file_name'],
+            labels.class_names[labels.category_of[index]],
+        )
         rows.append([record.get('id'), record['image_id'], name, kind, *record['bbox']])
         if rank >= len(pairs):
             rows[-1] += [''] * (len(_COLUMNS) - len(rows[-1]))
             continue
         box, distances = pairs.found.boxes[rank], audit.distances[rank]
         edge, suggested = EDGES[distances.argmax()], [*box[:2], *(box[2:] - box[:2])]
-        figures = [round(float(v), 3) for v in (distances.max(), pairs.found.scores[rank], *suggested)]
+        figures = [
+            round(float(v), 3) for v in (distances.max(), pairs.found.scores[rank], *suggested)
+        ]
         rows[-1] += [figures[0], edge, *figures[1:]]
         if rank < shown:
             pixels, label = read_image(data.path(image)), pairs.truths[rank]
             around = box.copy()
             around[:2], around[2:] = box[:2].clip(max=label[:2]), box[2:].clip(min=label[2:])
-            views = (label, LABEL_COLOUR, None), (box, PREDICTION_COLOUR, band_of(pairs.found, rank))
+            views = (
+                (label, LABEL_COLOUR, None),
+                (box, PREDICTION_COLOUR, band_of(pairs.found, rank)),
+            )
             text = f'{kind}: the {edge} edge is {distances.max():.1f} σ away'
             urls = [crop_url(pixels, around, [view]) for view in views]
             cards.append(dict(urls=urls, text=text, name=name, id=record.get('id')))

@@ -11,7 +11,14 @@ from PIL import Image, ImageDraw, ImageFont
 
 RAW_BAND_STDS = 2
 PREDICTION_COLOUR, LABEL_COLOUR = (0, 190, 90), (255, 140, 0)
-_COLOURS = ((0, 170, 80), (255, 150, 0), (200, 40, 220), (0, 180, 230), (240, 50, 70), (160, 170, 0))
+_COLOURS = (
+    (0, 170, 80),
+    (255, 150, 0),
+    (200, 40, 220),
+    (0, 180, 230),
+    (240, 50, 70),
+    (160, 170, 0),
+)
 
 
 @functools.cache
@@ -101,7 +108,9 @@ def draw_confidence(image: np.ndarray, sample: Any) -> Image.Image:
     pen, circle = ImageDraw.Draw(picture), np.linspace(0, 2 * np.pi, 48)
     ellipses = sample.pred_instances.get('ellipses')
     for x, y, major, minor, angle in () if ellipses is None else ellipses.tolist():
-        outline = x + 1j * y + np.exp(1j * angle) * (major * np.cos(circle) + 1j * minor * np.sin(circle))
+        outline = (
+            x + 1j * y + np.exp(1j * angle) * (major * np.cos(circle) + 1j * minor * np.sin(circle))
+        )
         points = np.stack([outline.real, outline.imag], axis=1) / sample.scale_factor - 0.5
         pen.line(points.round().ravel().tolist(), (0, 255, 255), max(1, max(picture.size) // 700))
     return picture

@@ -10,7 +10,9 @@ from ..files import replacing
 _COLOURS = ('#0072b2', '#d55e00', '#009e73', '#cc79a7')  # told apart with colour blindness too
 
 
-def line_chart(lines: Mapping[str, tuple[Any, Any]], ideal: bool = False, **axes_text: Any) -> bytes:
+def line_chart(
+    lines: Mapping[str, tuple[Any, Any]], ideal: bool = False, **axes_text: Any
+) -> bytes:
     """A PNG of named ``(x, y)`` lines. ``ideal`` adds the diagonal; the rest is for ``Axes.set``."""
     from matplotlib.figure import Figure
 

@@ -51,7 +51,9 @@ def _gallery(labels: Labels, pairs: Pairs, image_dir: Path) -> list[dict[str, st
         drawn.append((pairs.truths[index], LABEL_COLOUR, None))
         share = np.mean(pairs.stds[index] / pairs.sides[index])
         text = f'{labels.class_names[pairs.found.category_of[index]]}, σ {share:.1%} of the side'
-        cards.append(dict(url=crop_url(read_image(image_dir / name), box, drawn), text=text, name=name))
+        cards.append(
+            dict(url=crop_url(read_image(image_dir / name), box, drawn), text=text, name=name)
+        )
     return cards
 
 

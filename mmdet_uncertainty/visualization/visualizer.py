@@ -16,7 +16,11 @@ class UncertaintyVisualizer(DetLocalVisualizer):
     """``DetLocalVisualizer``, with a band on each edge of the boxes that have a σ."""
 
     def _draw_instances(
-        self, image: np.ndarray, instances: InstanceData, classes: Sequence[str] | None, palette: Any
+        self,
+        image: np.ndarray,
+        instances: InstanceData,
+        classes: Sequence[str] | None,
+        palette: Any,
     ) -> np.ndarray:
         if 'bbox_stds' not in instances:
             return super()._draw_instances(image, instances, classes, palette)

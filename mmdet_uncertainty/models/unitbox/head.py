@@ -99,14 +99,18 @@ class UnitBoxHead(BaseDenseHead):
 
         def branch(channels: int, outputs: int, bias: float) -> tuple[nn.Module, nn.Conv2d]:
             widths = [channels] + [feat_channels] * stacked_convs
-            tower = [ConvModule(c, feat_channels, 3, padding=1, norm_cfg=norm_cfg) for c in widths[:-1]]
+            tower = [
+                ConvModule(c, feat_channels, 3, padding=1, norm_cfg=norm_cfg) for c in widths[:-1]
+            ]
             last = nn.Conv2d(widths[-1], outputs, 3, padding=1)
             nn.init.normal_(last.weight, std=1e-3)
             nn.init.constant_(last.bias, bias)  # type: ignore[arg-type]
             return nn.Sequential(*tower), last
 
         channels = [in_channels] * 2 if isinstance(in_channels, int) else in_channels
-        self.confidence_tower, self.confidence_conv = branch(channels[0], num_classes, -math.log(99))
+        self.confidence_tower, self.confidence_conv = branch(
+            channels[0], num_classes, -math.log(99)
+        )
         # With a zero bias most outputs of the ReLU start dead, and stay so.
         self.box_tower, self.box_conv = branch(channels[1], 4, 1.5)
         self.loss_bbox = MODELS.build(loss_bbox or dict(type='mmdet_uncertainty.IoULoss'))
@@ -128,7 +132,13 @@ class UnitBoxHead(BaseDenseHead):
         return logits, distances
 
     def _owners(
-        self, level: int, grid_size: Sequence[int], step: int, boxes: Tensor, ignored: Any, meta: Any
+        self,
+        level: int,
+        grid_size: Sequence[int],
+        step: int,
+        boxes: Tensor,
+        ignored: Any,
+        meta: Any,
     ) -> Tensor:
         """``paint_owners`` for one image and level."""
         labelled = boxes.numpy(force=True)
@@ -249,7 +259,9 @@ class UnitBoxHead(BaseDenseHead):
                 boxes = boxes_around(points, read_at(maps, stride, points))
                 found.bboxes = boxes.clamp(min=0).minimum(boxes.new_tensor([width, height] * 2))
                 x, y = (points / stride).long().unbind(1)
-                rows = y.clamp(max=maps.shape[1] - 1) * maps.shape[2] + x.clamp(max=maps.shape[2] - 1)
+                rows = y.clamp(max=maps.shape[1] - 1) * maps.shape[2] + x.clamp(
+                    max=maps.shape[2] - 1
+                )
                 per_level.append(self._with_rows(found, start + rows))
                 start += maps[0].numel()
             found = InstanceData.cat(per_level)

@@ -31,7 +31,9 @@ def on_registration(parent: nn.Module, name: str, child: nn.Module | None) -> No
         parent.grow_variance(child)
     elif isinstance(parent, DetTTAModel) and isinstance(child, DetectorWithStds):
         mix_in(parent, VotingViews)
-    elif isinstance(parent, BaseDetector) and name in ('bbox_head', 'roi_head', 'rpn_head') and child:
+    elif (
+        isinstance(parent, BaseDetector) and name in ('bbox_head', 'roi_head', 'rpn_head') and child
+    ):
         has_variance = any(isinstance(module, VarianceHead) for module in child.modules())
         if has_variance:
             mix_in(parent, DetectorWithStds)

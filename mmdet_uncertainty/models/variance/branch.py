@@ -30,7 +30,9 @@ def box_evidence(boxes: Tensor, origins: Tensor, scores: Tensor, meta: dict[str,
     sides = edge_sides(boxes, 1)
     reach = 4 * ((boxes - origins) / sides).clamp(-1, 1)
     height, width = meta['img_shape'][:2]
-    at_border = torch.cat([boxes[:, :2] < 1, boxes[:, 2:] > boxes.new_tensor([width, height]) - 1], 1)
+    at_border = torch.cat(
+        [boxes[:, :2] < 1, boxes[:, 2:] > boxes.new_tensor([width, height]) - 1], 1
+    )
     size = (sides[:, :2] / 48).log()
     certainty = [4 * scores - 2, scores.clamp(min=1e-2).log() + 1]
     return torch.cat([*certainty, size, reach, reach.abs(), 3 * at_border], dim=1)

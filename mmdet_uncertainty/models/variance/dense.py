@@ -18,8 +18,8 @@ from torch import Tensor, nn
 from ...errors import InputError
 from ...ops import edge_sides
 from . import taps
-from .cells import CellFeatures
 from .branch import VarianceBranch, box_evidence
+from .cells import CellFeatures
 from .head import VarianceHead, match_to_labels, split_loss_arguments, std_per_side
 from .vote import VoteSettings
 
@@ -180,7 +180,9 @@ class DenseVariance(VarianceHead):
             for image, (found, truth) in enumerate(zip(batch, truths)):
                 chosen, targets = match_to_labels(found, truth, best_only)
                 fields = (found.rows, found.evidence, found.bboxes)
-                per_image.append([torch.full_like(chosen, image), *(f[chosen] for f in fields), targets])
+                per_image.append(
+                    [torch.full_like(chosen, image), *(f[chosen] for f in fields), targets]
+                )
             return [torch.cat(field) for field in zip(*per_image)]
 
         images, rows, evidence, boxes, targets = matches(best_only=False)

@@ -50,7 +50,9 @@ class DETRVariance(VarianceHead):
     ) -> list[InstanceData]:
         results = super().predict_by_feat(scores, boxes, batch_img_metas, rescale)  # type: ignore[misc]
         if self.has_stds(voting=False):
-            for found, (_, log_var) in zip(results, self._detections(scores, boxes, batch_img_metas)):
+            for found, (_, log_var) in zip(
+                results, self._detections(scores, boxes, batch_img_metas)
+            ):
                 found.bbox_stds = std_per_side(log_var) * edge_sides(found.bboxes)
         return results
 

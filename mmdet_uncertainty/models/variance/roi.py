@@ -75,7 +75,9 @@ class RoIVariance(VarianceHead):
         if not self.reg_decoded_bbox:
             targets = get_box_tensor(self.bbox_coder.decode(proposals, targets))
         logits = cls_score[rows].detach().float()
-        scores = self.loss_cls.get_activation(logits) if self.custom_cls_channels else logits.softmax(1)
+        scores = (
+            self.loss_cls.get_activation(logits) if self.custom_cls_channels else logits.softmax(1)
+        )
         scores = scores.gather(1, labels[:, None])[:, 0]
 
         features = features.detach() if beside else features

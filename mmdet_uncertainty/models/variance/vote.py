@@ -38,7 +38,9 @@ class VoteSettings:
     class_agnostic: bool = False
 
     def __post_init__(self) -> None:
-        check_vote_settings(self.method, self.iou_threshold, self.sigma, self.sigma_t, self.min_score)
+        check_vote_settings(
+            self.method, self.iou_threshold, self.sigma, self.sigma_t, self.min_score
+        )
 
     @staticmethod
     def is_named_by(cfg: Mapping[str, Any]) -> bool:
@@ -68,7 +70,9 @@ class VoteSettings:
             labels = torch.zeros_like(labels)
         # In pixels, σ would favour small candidates and shrink every box.
         relative = candidates.bbox_stds / ops.edge_sides(candidates.bboxes)
-        picks = ops.var_voting_nms(candidates.bboxes, candidates.scores, relative, labels, **options)
+        picks = ops.var_voting_nms(
+            candidates.bboxes, candidates.scores, relative, labels, **options
+        )
         results = candidates[picks.keep]
         results.bboxes, results.scores = picks.boxes, picks.scores
         return results
@@ -139,7 +143,9 @@ def suppression_of(detector: nn.Module) -> dict[str, Any]:
 def all_candidates(detector: nn.Module, limit: int = -1) -> Iterator[None]:
     """For a while, ``detector`` predicts its candidates, unsuppressed and unmoved, and no masks."""
     owner = voting_owners(detector)[0]
-    saved = {name: getattr(owner, name) for name in ('test_cfg', 'mask_head') if hasattr(owner, name)}
+    saved = {
+        name: getattr(owner, name) for name in ('test_cfg', 'mask_head') if hasattr(owner, name)
+    }
     if final_head(owner).has_nms:
         untouched = dict(method='hard', iou_threshold=1.0, sigma_t=NO_VOTE, min_score=0.0)
         changes = dict(nms=dict(untouched, type=NMS_TYPE), max_per_img=limit)

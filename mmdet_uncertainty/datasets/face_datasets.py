@@ -7,33 +7,12 @@ import numpy as np
 from mmdet.datasets import BaseDetDataset
 from mmdet.registry import DATASETS
 
-from ..errors import InputError
 from ..files import read_lines
-from .face_lists import read_face_list, read_face_lists
+from .face_lists import ellipse_bounds, read_face_list, read_fddb_folds
 from .images import image_size
 from .labels import corners
 
 _WIDER_INVALID_COLUMN = 7
-
-
-def read_fddb_folds(folder: Path) -> dict[str, dict[str, np.ndarray]]:
-    """Fold name to image name to ``(N, 5)``: major and minor radius, angle, centre x and y."""
-    paths = [folder] if folder.is_file() else sorted(folder.rglob('FDDB-fold-*-ellipseList.txt'))
-    if not paths:
-        raise InputError(f'{folder} has no FDDB-fold-NN-ellipseList.txt. Give the folds’ folder.')
-    folds = {}
-    for path in paths:
-        name = path.stem.removeprefix('FDDB-').removesuffix('-ellipseList')
-        folds[name] = {image: rows[:, :5] for image, rows in read_face_lists([path], (6,)).items()}
-    return folds
-
-
-def ellipse_bounds(ellipses: np.ndarray) -> np.ndarray:
-    """FDDB's ``(N, 5)`` ellipses to the xyxy boxes around them."""
-    major, minor, angle = ellipses[:, :3].T
-    cos, sin = np.cos(angle), np.sin(angle)
-    half = np.stack([np.hypot(major * cos, minor * sin), np.hypot(major * sin, minor * cos)], 1)
-    return np.concatenate([ellipses[:, 3:5] - half, ellipses[:, 3:5] + half], axis=1)
 
 
 class _FaceDataset(BaseDetDataset):
@@ -47,7 +26,9 @@ class _FaceDataset(BaseDetDataset):
             for box, flag in zip(boxes.clip(0, [width, height] * 2).tolist(), ignored)
             if box[2] > box[0] and box[3] > box[1]
         ]
-        return dict(img_id=name, img_path=str(path), width=width, height=height, instances=instances)
+        return dict(
+            img_id=name, img_path=str(path), width=width, height=height, instances=instances
+        )
 
     def filter_data(self) -> list[dict[str, Any]]:
         if self.test_mode or not (self.filter_cfg or {}).get('filter_empty_gt'):

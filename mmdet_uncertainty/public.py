@@ -1,0 +1,32 @@
+"""The package's public names. Importing this module registers those that configs use."""
+
+from . import compat  # noqa: F401  # isort: skip  (first: the rest imports mmcv.ops)
+from . import ops
+from .datasets.face_datasets import FDDBDataset, WiderFaceTextDataset
+from .datasets.transforms import CropAroundObject
+from .engine.precision import BFloat16OptimWrapper
+from .engine.voting_hook import VarVotingNMS
+from .evaluation.metrics import CocoMetricWithStds, FDDBMetric, UncertaintyMetric, WiderFaceMetric
+from .models import VGG16, CornerBBoxCoder, IoULoss, KLLoss, UnitBox, UnitBoxHead, register_head
+from .visualization.visualizer import UncertaintyVisualizer
+
+__all__ = [
+    'VGG16',
+    'BFloat16OptimWrapper',
+    'CocoMetricWithStds',
+    'CornerBBoxCoder',
+    'CropAroundObject',
+    'FDDBDataset',
+    'FDDBMetric',
+    'IoULoss',
+    'KLLoss',
+    'UncertaintyMetric',
+    'UncertaintyVisualizer',
+    'UnitBox',
+    'UnitBoxHead',
+    'VarVotingNMS',
+    'WiderFaceMetric',
+    'WiderFaceTextDataset',
+    'ops',
+    'register_head',
+]
