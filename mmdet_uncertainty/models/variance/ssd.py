@@ -12,4 +12,5 @@ class SSDHeadWithLoss(SSDHead):
 
     def __init__(self, loss_bbox: dict[str, Any], **options: Any) -> None:
         super().__init__(**options)
+        self.loss_cls = None  # MMDetection 3.3's prediction reads it, and SSDHead has none
         self.loss_bbox = MODELS.build(loss_bbox)

@@ -1,0 +1,120 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
+from scipy import stats
+
+from mmdet_uncertainty.datasets.labels import Labels
+from mmdet_uncertainty.datasets.results import from_records
+from mmdet_uncertainty.evaluation.audit import audit_labels
+from mmdet_uncertainty.evaluation.matching import pair_up
+from mmdet_uncertainty.evaluation.precision import AveragePrecision
+from mmdet_uncertainty.evaluation.scores import gaussian_crps, gaussian_nll, size_only_stds
+from mmdet_uncertainty.evaluation.summary import summarise
+
+
+def scene(seed, images=30, copies=2, noise=0.05, crowds=0.1):
+    """Labels, and results whose errors really have the stated σ."""
+    rng, annotations, results = np.random.default_rng(seed), [], []
+    for image in range(images):
+        for _ in range(rng.integers(8)):
+            start, size = rng.uniform(0, 600, 2), rng.uniform(15, 150) * rng.uniform(0.8, 1.2, 2)
+            ids = dict(image_id=image, category_id=int(rng.choice([0, 5])))
+            crowd = int(rng.random() < crowds)
+            annotations.append(dict(ids, bbox=[*start, *size], area=size.prod(), iscrowd=crowd))
+            for _ in range(copies):
+                stds = noise * np.tile(size, 2) * rng.uniform(0.2, 2, 4)
+                box = np.concatenate([start, start + size]) + rng.normal(0, stds)
+                box = [*box[:2], *(box[2:] - box[:2])]
+                results.append(dict(ids, bbox=box, bbox_std=list(stds), score=round(rng.uniform(0.3, 1), 2)))
+    categories = [dict(id=number, name=str(number)) for number in (0, 5, 9)]
+    return Labels([dict(id=n) for n in range(images)], categories, annotations), results
+
+
+def detections(labels, results):
+    return from_records(results, labels, Path('results'))
+
+
+@pytest.mark.parametrize('seed, images, copies', [(0, 30, 2), (1, 30, 3), (2, 4, 60)])
+def test_precision_and_matches_are_pycocotools(seed, images, copies):
+    labels, results = scene(seed, images, copies, noise=0.08)
+    truth = COCO()
+    truth.dataset = json.loads(labels.as_json())
+    truth.createIndex()
+    peer = COCOeval(truth, truth.loadRes([dict(record) for record in results]), 'bbox')
+    peer.evaluate(), peer.accumulate(), peer.summarize()
+    summary = summarise(labels, detections(labels, results))
+    ours = [summary[name] for name in ('AP', 'AP50', 'AP75', 'AP_small', 'AP_medium', 'AP_large')]
+    assert [-100 if value is None else value for value in ours] == pytest.approx(100 * peer.stats[:6])
+
+    expected = {
+        (int(label) - 1, results[found - 1]['bbox'][0])
+        for e in peer.evalImgs if e and e['aRng'] == peer.params.areaRng[0]
+        for found, label, ignored in zip(e['dtIds'], e['dtMatches'][0], e['dtIgnore'][0])
+        if label and not ignored
+    }
+    pairs = pair_up(labels, detections(labels, results))
+    assert set(zip(pairs.annotation_of, pairs.found.boxes[:, 0])) == expected
+
+
+def test_an_image_weight_of_zero_removes_the_image():
+    labels, results = scene(0)
+    half = labels.subset(range(15))
+    weighted = AveragePrecision(labels, detections(labels, results)).by_threshold(np.arange(30) < 15)
+    np.testing.assert_allclose(weighted, AveragePrecision(half, detections(half, results)).by_threshold())
+
+
+def test_worked_scores():
+    errors, stds = np.array([0.5, 1, -1]), np.array([0.1, 0.5, 1])
+    assert gaussian_nll(errors, stds).mean() == pytest.approx(4.9203611)
+    assert gaussian_crps(errors, stds).mean() == pytest.approx(0.5908061)
+
+
+def test_scores_agree_with_independent_libraries():
+    scoringrules = pytest.importorskip('scoringrules')
+    labels, results = scene(0, images=300, copies=1, noise=0.02)
+    found = detections(labels, results)
+    pairs, scores = pair_up(labels, found), summarise(labels, found)['uncertainty']
+    model = {name: score['value'] for name, score in scores['model'].items()}
+    normal = pairs.truths, pairs.found.boxes, pairs.stds
+    assert model['crps'] == pytest.approx(scoringrules.crps_normal(*normal, backend='numpy').mean())
+    assert model['nll'] == pytest.approx(scoringrules.logs_normal(*normal, backend='numpy').mean())
+    errors, stds = np.abs(pairs.errors).ravel(), pairs.stds.ravel()
+    assert model['rank_correlation'] == pytest.approx(stats.spearmanr(stds, errors)[0])
+
+    def remaining(order):
+        return np.array([errors[order[: len(order) * k // 20]].mean() for k in range(1, 21)])
+
+    ause = (remaining(stds.argsort()) - remaining(errors.argsort())).mean() / errors.mean()
+    assert model['ause'] == pytest.approx(ause, abs=2e-3)
+    coverage = scores['model']['edge_coverage_90']
+    assert coverage['low'] < 0.9 < coverage['high'] < coverage['low'] + 0.03
+    assert model['calibration_error'] < 0.01
+    assert model['nll'] < scores['size_only']['nll']['low']
+    assert sum(group['matches'] for group in scores['by_size'].values()) == scores['matches']
+
+
+def test_the_baseline_finds_a_law_of_size():
+    rng = np.random.default_rng(0)
+    sides = rng.uniform(10, 300, (5000, 4))
+    stds = 0.3 * sides**0.6
+    np.testing.assert_allclose(size_only_stds(rng.normal(0, stds), sides), stds, rtol=0.05)
+
+
+def test_no_results_and_no_labels():
+    labels, results = scene(0)
+    assert summarise(labels, detections(labels, []))['AP'] == 0
+    unlabelled = Labels(labels.images, labels.categories, [])
+    assert summarise(unlabelled, detections(unlabelled, results))['AP'] is None
+
+
+def test_audit_puts_a_moved_label_first():
+    labels, results = scene(0, copies=1, noise=0.01, crowds=0)
+    labels.annotations[7]['bbox'][2] *= 2.4  # past an IoU of 0.5
+    labels.annotations[9]['bbox'][0] += 2000
+    audit = audit_labels(labels, detections(labels, results))
+    assert audit.pairs.annotation_of[0] == 7 and audit.distances[0].argmax() == 2
+    assert audit.unmatched.tolist() == [9]
