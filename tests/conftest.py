@@ -3,6 +3,10 @@ from pathlib import Path
 
 import pytest
 import torch
+
+if not torch.cuda.is_available():  # Triton reads this when it is first imported
+    os.environ['TRITON_INTERPRET'] = '1'
+
 from mmengine.registry import init_default_scope
 
 from mmdet_uncertainty.cli import main

@@ -33,7 +33,10 @@ FAMILIES = dict(
     retinanet=('retinanet/retinanet_r50_fpn_1x_coco.py', DENSE),
     ssd=('ssd/ssdlite_mobilenetv2-scratch_8xb24-600e_coco.py', SSD),
     fcos=('fcos/fcos_r50-caffe_fpn_gn-head_1x_coco.py', DENSE),
-    fcos_normed=('fcos/fcos_r50_fpn_gn-head-center-normbbox-centeronreg-giou_8xb8-amp-lsj-200e_coco.py', DENSE),
+    fcos_normed=(
+        'fcos/fcos_r50_fpn_gn-head-center-normbbox-centeronreg-giou_8xb8-amp-lsj-200e_coco.py',
+        DENSE,
+    ),
     atss=('atss/atss_r50_fpn_1x_coco.py', DENSE),
     gfl=('gfl/gfl_r50_fpn_1x_coco.py', DENSE),
     rtmdet=('rtmdet/rtmdet_tiny_8xb32-300e_coco.py', DENSE),
@@ -43,8 +46,18 @@ FAMILIES = dict(
     dino=('dino/dino-4scale_r50_8xb2-12e_coco.py', DETR),
 )
 SIZE = (128, 160)
-_SMALL = dict(num_classes=3, fc_out_channels=32, num_convs=1, num_layers=1, num_queries=20, num=32,
-              nms_pre=100, max_per_img=10, score_thr=1e-5, subdivision_steps=1)
+_SMALL = dict(
+    num_classes=3,
+    fc_out_channels=32,
+    num_convs=1,
+    num_layers=1,
+    num_queries=20,
+    num=32,
+    nms_pre=100,
+    max_per_img=10,
+    score_thr=1e-5,
+    subdivision_steps=1,
+)
 
 
 def _shrink(node):
@@ -52,7 +65,9 @@ def _shrink(node):
         if isinstance(node.get('init_cfg'), dict) and node['init_cfg'].get('type') == 'Pretrained':
             node['init_cfg'] = None
         node.update({key: value for key, value in _SMALL.items() if key in node})
-    for child in node.values() if isinstance(node, dict) else node if isinstance(node, list) else ():
+    for child in (
+        node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()
+    ):
         _shrink(child)
 
 

@@ -14,8 +14,17 @@ def iou(a, b):
 
 
 def slow_vote(
-    boxes, scores, stds, labels, method='gaussian', iou_threshold=0.5, sigma=0.5, sigma_t=0.02,
-    min_score=1e-3, max_num=-1, weight_by_score=False,
+    boxes,
+    scores,
+    stds,
+    labels,
+    method='gaussian',
+    iou_threshold=0.5,
+    sigma=0.5,
+    sigma_t=0.02,
+    min_score=1e-3,
+    max_num=-1,
+    weight_by_score=False,
 ):
     boxes, scores, stds, labels = (t.tolist() for t in (boxes, scores, stds, labels))
     entrants = [i for i, score in enumerate(scores) if score >= min_score]
@@ -27,15 +36,19 @@ def slow_vote(
         voted = []
         for edge in range(4):
             weights = {
-                i: math.exp(-((1 - overlap) ** 2) / sigma_t) / stds[i][edge] ** 2
+                i: math.exp(-((1 - overlap) ** 2) / sigma_t)
+                / stds[i][edge] ** 2
                 * (scores[i] if weight_by_score else 1)
-                for i, overlap in overlaps.items() if overlap > 0
+                for i, overlap in overlaps.items()
+                if overlap > 0
             }
-            voted.append(sum(w * boxes[i][edge] for i, w in weights.items()) / sum(weights.values()))
+            voted.append(
+                sum(w * boxes[i][edge] for i, w in weights.items()) / sum(weights.values())
+            )
         picks.append((voted, score, best))
         for i in overlaps.keys() & waiting.keys():
             if method == 'gaussian':
-                waiting[i] *= math.exp(-overlaps[i] ** 2 / sigma)
+                waiting[i] *= math.exp(-(overlaps[i] ** 2) / sigma)
             elif overlaps[i] > iou_threshold:
                 waiting[i] = waiting[i] * (1 - overlaps[i]) if method == 'linear' else -1
             if waiting[i] < min_score:
@@ -55,4 +68,9 @@ def candidates(count, classes, seed=0, per_object=12, dtype=torch.float32):
     owner = (objects * uniform(count)).long()
     jitter = 0.4 * (uniform(count, 4) - 0.5) * size[owner].repeat(1, 2)
     boxes = torch.cat([start, start + size], dim=1)[owner] + jitter
-    return boxes, uniform(count), 0.2 + uniform(count, 4), (classes * uniform(objects)).long()[owner]
+    return (
+        boxes,
+        uniform(count),
+        0.2 + uniform(count, 4),
+        (classes * uniform(objects)).long()[owner],
+    )

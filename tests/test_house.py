@@ -27,13 +27,17 @@ def test_imports_point_one_way():
         parts = path.relative_to(ROOT).with_suffix('').parts
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom) and node.level == len(parts):
-                targets = [node.module.split('.')[0]] if node.module else [a.name for a in node.names]
+                targets = (
+                    [node.module.split('.')[0]] if node.module else [a.name for a in node.names]
+                )
                 assert all(RANK[target] <= RANK[parts[0]] for target in targets), (path, targets)
             elif isinstance(node, ast.ImportFrom | ast.Import) and parts[0] == 'ops':
                 assert not ast.unparse(node).split()[1].startswith('mm'), path
 
 
-@pytest.mark.parametrize('path', [p for p in SOURCES if '>>>' in p.read_text()], ids=lambda p: p.stem)
+@pytest.mark.parametrize(
+    'path', [p for p in SOURCES if '>>>' in p.read_text()], ids=lambda p: p.stem
+)
 def test_docstring_examples(path):
     module = importlib.import_module('.'.join(path.relative_to(ROOT.parent).with_suffix('').parts))
     failed, attempted = doctest.testmod(module)

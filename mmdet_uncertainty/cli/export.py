@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+from ..errors import InputError
 from .common import add_model_arguments, say
 
 
@@ -15,5 +16,7 @@ def run(args: argparse.Namespace) -> None:
     from ..engine.export import export_onnx
     from ..engine.loading import load_detector, model_files
 
-    export_onnx(load_detector(*model_files(args.model), 'cpu'), args.out)
+    if args.out.suffix != '.onnx':
+        raise InputError(f'--out is {args.out}; give a name that ends in .onnx.')
+    export_onnx(load_detector(*model_files(args.model), 'cpu'), args.out, say)
     say(f'Wrote {args.out}.')

@@ -20,7 +20,7 @@ from ..models.variance import CALIBRATION_KEY, VoteSettings, switch_voting_on, v
 from ..shipped import find_config
 
 RUN_CONFIG, RUN_MODEL, RUN_METRICS = 'config.py', 'model.pth', 'metrics.json'
-_UNUSED_COCO_IDS = (12, 26, 29, 30, 45, 66, 68, 69, 71, 83)
+COCO_IDS = sorted(set(range(1, 91)) - {12, 26, 29, 30, 45, 66, 68, 69, 71, 83})
 
 
 def read_config(name: str | Path, options: Sequence[str] = ()) -> Config:
@@ -133,7 +133,7 @@ def _categories(cfg: Config, checkpoint: dict[str, Any]) -> list[Record]:
         by_name = {c['name']: c['id'] for c in read_labels(label_file).categories}
         ids = [by_name[name] for name in names] if by_name.keys() >= set(names) else None
     if not ids and names == list(CocoDataset.METAINFO['classes']):
-        ids = [number for number in range(1, 91) if number not in _UNUSED_COCO_IDS]
+        ids = COCO_IDS
     return [dict(id=id_, name=name) for id_, name in zip(ids or range(1, len(names) + 1), names)]
 
 

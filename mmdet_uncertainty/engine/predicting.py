@@ -24,7 +24,7 @@ class Predictor:
 
     Args:
         fast: compute in bfloat16 where that is faster.
-        keep_confidence: give each sample UnitBox's ``(H, W)`` ``confidence``, at the network's size.
+        keep_confidence: give each sample UnitBox's ``(H, W)`` ``confidence``, at network size.
     """
 
     def __init__(self, model: Any, fast: bool = False, keep_confidence: bool = False) -> None:

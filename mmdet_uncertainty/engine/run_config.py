@@ -15,13 +15,13 @@ from .loading import innermost
 RETROFIT_ITERATIONS = 300
 
 
-def _dicts(node: Any) -> Iterator[Any]:
+def all_dicts(node: Any) -> Iterator[Any]:
     if isinstance(node, dict):
         yield node
     for child in (
         node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()
     ):
-        yield from _dicts(child)
+        yield from all_dicts(child)
 
 
 def final_head_cfg(model: Any) -> Any:
@@ -61,7 +61,7 @@ def use_data(cfg: Config, train: LabelledImages, val: LabelledImages, label_dir:
     categories = train.labels.categories
     metainfo = dict(classes=train.labels.class_names, category_ids=[c['id'] for c in categories])
     for part in (cfg.model.get('bbox_head'), cfg.model.get('roi_head')):
-        for node in _dicts(part):
+        for node in all_dicts(part):
             if 'num_classes' in node and 'Semantic' not in str(node.get('type')):
                 node.num_classes = len(categories)
     final_head_cfg(cfg.model).num_classes = len(categories)
@@ -74,7 +74,7 @@ def use_data(cfg: Config, train: LabelledImages, val: LabelledImages, label_dir:
     replacement = dataset(train, 'train.json', trained_on.pipeline)
     trained_on.clear()
     trained_on.update(replacement)
-    for node in _dicts(cfg.train_dataloader.dataset):
+    for node in all_dicts(cfg.train_dataloader.dataset):
         if 'datasets' in node:
             node.datasets = node.datasets[:1]
     pipeline = innermost(cfg.test_dataloader.dataset).pipeline
@@ -110,7 +110,7 @@ def use_retrofit_schedule(cfg: Config, checkpoint: Path) -> None:
     hooks = cfg.get('custom_hooks') or ()
     cfg.custom_hooks = [hook for hook in hooks if VoteSettings.is_named_by(hook)]
     cfg.load_from = str(checkpoint.resolve())
-    for node in _dicts(cfg.model):
+    for node in all_dicts(cfg.model):
         if isinstance(node.get('init_cfg'), dict) and node.init_cfg.get('type') == 'Pretrained':
             node.init_cfg = None
 

@@ -28,8 +28,14 @@ def _split(data: LabelledImages, *counts: int) -> list[LabelledImages]:
     return [data.with_labels(part) for part in data.labels.split(*counts)]
 
 
+def _without(data: LabelledImages, other: LabelledImages) -> LabelledImages:
+    taken = set(map(other.path, range(len(other.labels.images))))
+    free = (index for index in range(len(data.labels.images)) if data.path(index) not in taken)
+    return data.with_labels(data.labels.subset(free))
+
+
 def _categories(labels: Labels, classes: Sequence[str] | None, source: Path) -> list[Record]:
-    """The classes that have boxes, or a checkpoint's ``classes`` in its order, with the data's ids."""
+    """The classes that have boxes, or a checkpoint's ``classes`` in order, with the data's ids."""
     used = {record['category_id'] for record in labels.annotations}
     # An unused parent category can have the name of its only child.
     by_name = {c['name']: c for c in sorted(labels.categories, key=lambda c: c['id'] in used)}
@@ -81,7 +87,7 @@ def prepare_data(
     retrofit_classes: Sequence[str] | None,
     say: Callable[[str], None],
 ) -> RunData:
-    """Split a COCO-format folder. A retrofit's detector has seen train, so val gives its holdout."""
+    """Split a COCO-format folder. A retrofit's detector has seen train, so val is held out."""
     train_file, val_file = find_label_files(folder)
     train = open_labelled_images(train_file)
     categories = _categories(train.labels, retrofit_classes, train_file)
@@ -99,6 +105,7 @@ def prepare_data(
     if holdout:
         held = open_with_categories(find_label_files(holdout)[0], categories, say)
         tune, calibrate = _split(held, _count(held, (0.375, _TUNE[1])))
+        train = _without(train, held)
     elif retrofit_classes:
         tune, calibrate, val = _split(val, _count(val, (0.2, 300)), _count(val, (0.3, 1000)))
     else:

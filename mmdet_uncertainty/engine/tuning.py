@@ -23,17 +23,20 @@ def cache_candidates(model: Any, data: LabelledImages) -> list[InstanceData]:
 def precision_after(
     settings: VoteSettings, data: LabelledImages, candidates: list[InstanceData]
 ) -> AveragePrecision:
-    return AveragePrecision(data.labels, as_detections(data, map(settings.vote, candidates)))
+    return AveragePrecision(data.labels, as_detections(data, settings.vote(candidates)))
 
 
 def tune_vote(
-    settings: VoteSettings, data: LabelledImages, candidates: list[InstanceData]
+    settings: VoteSettings,
+    data: LabelledImages,
+    candidates: list[InstanceData],
+    by_score: tuple[bool, ...] = (False, True),
 ) -> VoteSettings:
-    """``settings`` with the ``sigma_t`` and ``weight_by_score`` that give the best AP on ``data``."""
+    """``settings`` with the ``sigma_t`` and ``weight_by_score`` of the best AP on ``data``."""
     if data.labels.crowd.all():
         return settings
     choices = [settings] + [
-        dataclasses.replace(settings, sigma_t=sigma_t, weight_by_score=by_score)
-        for sigma_t, by_score in itertools.product(_SIGMA_TS, (False, True))
+        dataclasses.replace(settings, sigma_t=sigma_t, weight_by_score=weighted)
+        for sigma_t, weighted in itertools.product(_SIGMA_TS, by_score)
     ]
     return max(choices, key=lambda c: precision_after(c, data, candidates).by_threshold().mean())

@@ -9,7 +9,7 @@ from ..datasets.results import Detections
 from .matching import Pairs, best_first, match
 
 EDGES = ('left', 'top', 'right', 'bottom')
-# The best-scoring detection that passes each IoU in turn; a badly placed label passes only the last.
+# The best-scoring detection that passes each IoU in turn; a poor label passes only the last.
 _IOUS = (0.5, 0.3)
 
 

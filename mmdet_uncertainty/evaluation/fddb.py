@@ -91,7 +91,7 @@ def evaluate_fddb(
     for name in sorted(results.keys() & truth.keys()):
         found = results[name][np.argsort(-results[name][:, -1], kind='stable')]
         iou = overlaps(found, truth[name], (sizes or {}).get(name, (math.inf, math.inf)))
-        hits = total = before = 0
+        hits, total, before = 0, 0.0, np.zeros(3)
         for count in range(1, len(found) + 1):
             if iou[count - 1].any():
                 paired = iou[:count][linear_sum_assignment(iou[:count], maximize=True)]

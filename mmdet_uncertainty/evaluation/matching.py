@@ -26,7 +26,7 @@ def best_first(labels: Labels, found: Detections, limit: int | None = None) -> D
 def match(
     labels: Labels, found: Detections, thresholds: Sequence[float], ignored: np.ndarray
 ) -> np.ndarray:
-    """``(thresholds, detections)`` annotation indices, or -1. ``found`` comes from ``best_first``."""
+    """``(thresholds, detections)`` annotation indices, or -1. ``found`` is from ``best_first``."""
     from .matching_kernel import match_groups
 
     classes = len(labels.categories)

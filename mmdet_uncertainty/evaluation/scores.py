@@ -66,7 +66,7 @@ class _EdgeMeans:
         return self.weights @ np.bincount(self.image_of, values.sum(axis=1)) / self._edges
 
     def binned(self, bins: np.ndarray, count: int, values: np.ndarray | None = None) -> np.ndarray:
-        """``(samples, count)``: the mean of ``values`` (or 1) where ``bins`` is at most each bin."""
+        """``(samples, count)``: the mean of ``values`` (or 1) over ``bins`` up to each bin."""
         cells = (self.image_of[:, None] * count + bins).ravel()
         size = self.weights.shape[1] * count
         sums = np.bincount(cells, None if values is None else values.ravel(), size)
@@ -87,10 +87,9 @@ def _correlation(mean: _EdgeMeans, a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 def _sparsification(mean: _EdgeMeans, ranks: np.ndarray, errors: np.ndarray) -> np.ndarray:
     """The mean error of the edges that rank lowest, for 5%, 10%, ... of them, over that of all."""
-    order = np.argsort(ranks, axis=None, kind='stable')
-    bins = np.empty(ranks.size, int)
-    bins[order] = np.arange(ranks.size) * _BINS // ranks.size
-    bins = bins.reshape(ranks.shape)
+    places = np.empty(ranks.size, int)
+    places[np.argsort(ranks, axis=None, kind='stable')] = np.arange(ranks.size)
+    bins = places.reshape(ranks.shape) * _BINS // ranks.size
     curve = mean.binned(bins, _BINS, errors) / np.maximum(mean.binned(bins, _BINS), 1e-12)
     return curve / np.maximum(curve[:, -1:], 1e-12)
 

@@ -20,7 +20,7 @@ def image_key(name: str) -> str:
 
 
 def read_ground_truth(folder: Path) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-    """``<event>/<image>`` to its ``(G, 4)`` xywh faces, and ``(3, G)`` whether each setting counts them."""
+    """``<event>/<image>`` to its ``(G, 4)`` xywh faces, and ``(3, G)`` which count, by setting."""
     from scipy.io import loadmat
 
     root = folder.parent if folder.is_file() else folder

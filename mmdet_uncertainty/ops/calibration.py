@@ -46,7 +46,7 @@ class Calibration:
         return stds, boxes - outward * margin.minimum(sides / 2), boxes + outward * margin
 
     def to_tensor(self) -> Tensor:
-        """JSON as bytes: a checkpoint's ``state_dict`` travels everywhere, and holds only tensors."""
+        """JSON as bytes: a ``state_dict`` travels everywhere, and holds only tensors."""
         text = json.dumps(dict(format_version=FORMAT_VERSION, **vars(self)))
         return torch.tensor(list(text.encode()), dtype=torch.uint8)
 
@@ -71,5 +71,5 @@ def fingerprint(weights: Mapping[str, Tensor]) -> str:
     digest = hashlib.sha256()
     for name in sorted(weights):
         if weights[name].is_floating_point():
-            digest.update(weights[name].detach().float().cpu().contiguous().numpy())
+            digest.update(weights[name].detach().float().cpu().numpy().tobytes())
     return digest.hexdigest()

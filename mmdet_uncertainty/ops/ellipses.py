@@ -10,7 +10,7 @@ class Blobs(NamedTuple):
     ellipses: Tensor
     """``(K, 5)``: centre x and y, major and minor radius, and the major axis's angle in radians."""
     points: Tensor
-    """``(K, 2)``: where to read the box. The centre, or the blob's nearest pixel if it is hollow."""
+    """``(K, 2)``: where to read the box. The centre, or a hollow blob's nearest pixel."""
     peaks: Tensor
     """``(K,)``: the map's largest value in the blob."""
 
@@ -18,6 +18,7 @@ class Blobs(NamedTuple):
 def fit_ellipses(confidence: Tensor, threshold: float) -> Blobs:
     """Fit each connected region of an ``(H, W)`` map above ``threshold`` by its second moments.
 
+    >>> import torch
     >>> confidence = torch.zeros(8, 8)
     >>> confidence[2:4, 1:7] = 0.9
     >>> fit_ellipses(confidence, 0.5).points
@@ -30,7 +31,7 @@ def fit_ellipses(confidence: Tensor, threshold: float) -> Blobs:
     count, blob_of = cv2.connectedComponents(mask.view(np.uint8), connectivity=4)
     count -= 1  # the background
     pixels = np.flatnonzero(mask)
-    blob = blob_of.ravel()[pixels] - 1
+    blob = blob_of.ravel()[pixels].astype(int) - 1
     y, x = (part + 0.5 for part in np.divmod(pixels, values.shape[1]))
     area = np.bincount(blob, minlength=count)
 

@@ -32,7 +32,7 @@ def read_at(maps: Tensor, stride: int, points: Tensor) -> Tensor:
         ``(N, C)``.
     """
     height, width = maps.shape[1:]
-    grid = 2 * points / (stride * points.new_tensor([width, height])) - 1
+    grid = torch.stack([points[:, 0] / width, points[:, 1] / height], dim=1) * (2 / stride) - 1
     values = F.grid_sample(maps[None], grid[None, None], padding_mode='border', align_corners=False)
     return values[0, :, 0].T
 

@@ -10,25 +10,23 @@ base, LLVM can prove that the rows do not alias.
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from numba import types
 from numba.extending import intrinsic, overload
+from torch import Tensor
 
 from ..jit import kernel
-
-HARD, LINEAR, GAUSSIAN = range(3)
-OK, BAD_BOX, BAD_SCORE, BAD_STD, BAD_LABEL = range(5)
+from . import voting_terms as terms
+from .voting_terms import GAUSSIAN, HARD, LINEAR, MAX_COORDINATE, MAX_STD, MIN_STD
 
 LANES = 32
 X1, Y1, X2, Y2, SCORE, LABEL, WEIGHT = (row * LANES for row in range(7))
 BLOCK = WEIGHT + 4 * LANES
 GONE = -1.0  # the score of a box that was picked or dropped; it still votes
-MAX_LABEL = 2**24  # float32 holds every whole number up to here
-MAX_COORDINATE = 1e12
-# Keeps 1/σ² and its sums finite in float32: 0 outweighs, and infinity yields to, any real σ.
-MIN_STD, MAX_STD = 1e-10, 1e10
 _SUMS = {'reassoc', 'contract', 'nsz', 'nnan', 'ninf'}
 
 
@@ -83,12 +81,12 @@ def _first_fault(boxes: Any, scores: Any, stds: Any, labels: Any) -> int:
         stds_ok &= flat_stds[i] >= real(0)
     for i in range(len(scores)):
         scores_ok &= abs(scores[i]) <= real(MAX_COORDINATE)
-        labels_ok &= (labels[i] >= 0) & (labels[i] <= MAX_LABEL)
+        labels_ok &= (labels[i] >= 0) & (labels[i] <= terms.MAX_LABEL)
     if not boxes_ok:
-        return BAD_BOX
+        return terms.BAD_BOX
     if not scores_ok:
-        return BAD_SCORE
-    return BAD_STD if not stds_ok else OK if labels_ok else BAD_LABEL
+        return terms.BAD_SCORE
+    return terms.BAD_STD if not stds_ok else terms.OK if labels_ok else terms.BAD_LABEL
 
 
 @kernel(_SUMS)
@@ -157,7 +155,9 @@ def _fill_block(
         left, top = min(left, data[at + np.uint64(X1)]), min(top, data[at + np.uint64(Y1)])
         right, bottom = max(right, data[at + np.uint64(X2)]), max(bottom, data[at + np.uint64(Y2)])
         trust = (
-            min(max(data[at + np.uint64(SCORE)], real(1e-12)), real(1e3)) if by_score else real(1)
+            min(max(data[at + np.uint64(SCORE)], real(terms.MIN_TRUST)), real(terms.MAX_TRUST))
+            if by_score
+            else real(1)
         )
         for edge in range(4):
             cell = at + np.uint64(WEIGHT + edge * LANES)
@@ -237,29 +237,35 @@ def _largest(values: Any, start: int, count: int) -> Any:
 
 
 @kernel()
-def suppress_and_vote(
+def _suppress_and_vote(
     boxes: Any,
     scores: Any,
     stds: Any,
     labels: Any,
     method: int,
     iou_threshold: float,
-    sigma: float,
-    sigma_t: float,
+    per_sigma: float,
+    per_sigma_t: float,
     min_score: float,
     max_num: int,
     by_score: bool,
 ) -> Any:
     """See ``var_voting_nms``. Returns a fault code, and the picks' boxes, scores and indices."""
     real = boxes.dtype.type
+    max_num = min(max_num, len(scores))
     voted, final = np.empty((max_num, 4), boxes.dtype), np.empty(max_num, boxes.dtype)
     keep = np.empty(max_num, np.int64)
     fault = _first_fault(boxes, scores, stds, labels)
-    if fault != OK or max_num == 0:
+    if fault != terms.OK or max_num == 0:
         return fault, voted[:0], final[:0], keep[:0]
 
-    per_sigma, per_sigma_t = real(min(1 / sigma, 1e30)), real(min(1 / sigma_t, 1e30))
-    rule = (np.int32(method), real(iou_threshold), per_sigma, per_sigma_t, real(min_score))
+    rule = (
+        np.int32(method),
+        real(iou_threshold),
+        real(per_sigma),
+        real(per_sigma_t),
+        real(min_score),
+    )
     order, run_starts = _sort(boxes, scores, labels, real(min_score))
     blocks = (len(order) + LANES - 1) // LANES
     data, bounds = np.empty(blocks * BLOCK, boxes.dtype), np.empty((blocks, 4), boxes.dtype)
@@ -302,4 +308,26 @@ def suppress_and_vote(
             )
         final[picks], keep[picks] = top, index
         picks += 1
-    return OK, voted[:picks], final[:picks], keep[:picks]
+    return terms.OK, voted[:picks], final[:picks], keep[:picks]
+
+
+def _as_array(tensor: Tensor, dtype: torch.dtype) -> Any:
+    if tensor.dtype is not dtype:
+        tensor = tensor.to(dtype)
+    return tensor.contiguous().numpy(force=True)
+
+
+def vote_batch(images: Sequence[Sequence[Tensor]], rule: terms.Rule) -> list[terms.VotedBoxes]:
+    """Tensors on any other device make the round trip."""
+    batch = []
+    for boxes, scores, stds, labels in images:
+        real = torch.float64 if boxes.dtype is torch.float64 else torch.float32
+        reals = _as_array(boxes, real), _as_array(scores, real), _as_array(stds, real)
+        fault, *arrays = _suppress_and_vote(*reals, _as_array(labels, torch.int64), *rule)
+        if fault:
+            raise terms.fault_error(fault)
+        picks = map(torch.from_numpy, arrays)
+        batch.append(
+            terms.VotedBoxes(*picks if boxes.is_cpu else (p.to(boxes.device) for p in picks))
+        )
+    return batch

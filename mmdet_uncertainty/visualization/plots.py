@@ -11,9 +11,9 @@ _COLOURS = ('#0072b2', '#d55e00', '#009e73', '#cc79a7')  # told apart with colou
 
 
 def line_chart(
-    lines: Mapping[str, tuple[Any, Any]], ideal: bool = False, **axes_text: Any
+    lines: Mapping[str, tuple[Any, ...]], ideal: bool = False, **axes_text: Any
 ) -> bytes:
-    """A PNG of named ``(x, y)`` lines. ``ideal`` adds the diagonal; the rest is for ``Axes.set``."""
+    """A PNG of named ``(x, y)`` lines. ``ideal`` adds the diagonal; the rest is for ``set``."""
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(4.6, 3.5), dpi=140, layout='constrained')

@@ -47,8 +47,10 @@ def _gallery(labels: Labels, pairs: Pairs, image_dir: Path) -> list[dict[str, st
     cards = []
     for index, box in enumerate(pairs.found.boxes):
         name = labels.images[pairs.found.image_of[index]]['file_name']
-        drawn = [(box, PREDICTION_COLOUR, band_of(pairs.found, index))]
-        drawn.append((pairs.truths[index], LABEL_COLOUR, None))
+        drawn = [
+            (box, PREDICTION_COLOUR, band_of(pairs.found, index)),
+            (pairs.truths[index], LABEL_COLOUR, None),
+        ]
         share = np.mean(pairs.stds[index] / pairs.sides[index])
         text = f'{labels.class_names[pairs.found.category_of[index]]}, σ {share:.1%} of the side'
         cards.append(

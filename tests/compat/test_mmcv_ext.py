@@ -28,7 +28,9 @@ def test_focal_loss():
     logits, labels = torch.randn(6, 3, requires_grad=True), torch.tensor([0, 1, 2, 3, 3, 1])
     ours = ops.sigmoid_focal_loss(logits, labels, 2.0, 0.25, None, 'sum')
     theirs = py_sigmoid_focal_loss(logits, torch.eye(4)[labels, :3], reduction='sum')
-    torch.testing.assert_close(*((loss, torch.autograd.grad(loss, logits)) for loss in (ours, theirs)))
+    torch.testing.assert_close(
+        *((loss, torch.autograd.grad(loss, logits)) for loss in (ours, theirs))
+    )
 
 
 @lite_only

@@ -10,7 +10,7 @@ def test_the_crop_keeps_pixels_and_boxes_together():
     image[100:140, 200:230] = 255
     for _ in range(20):
         labels = dict(gt_bboxes_labels=np.array([0]), gt_ignore_flags=np.array([False]))
-        results = dict(img=image, gt_bboxes=HorizontalBoxes([[200, 100, 230, 140]]), **labels)
+        results = dict(img=image, gt_bboxes=HorizontalBoxes([[200.0, 100, 230, 140]]), **labels)
         results = CropAroundObject(size=96, background=0)(results)
         y, x = np.nonzero(results['img'][..., 0] > 127)
         drawn = [x.min(), y.min(), x.max() + 1, y.max() + 1]

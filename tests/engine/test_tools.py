@@ -20,7 +20,9 @@ def shell(*command, status=0):
         free.bind(('127.0.0.1', 0))
         port = str(free.getsockname()[1])
     env = dict(os.environ, PORT=port, OMP_NUM_THREADS='1', PATH=f'{BIN}:{os.environ["PATH"]}')
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, env=env, timeout=400)
+    done = subprocess.run(
+        list(map(str, command)), capture_output=True, text=True, env=env, timeout=400
+    )
     assert done.returncode == status, done.stdout[-2000:] + done.stderr[-3000:]
     return done.stdout + done.stderr
 
@@ -28,13 +30,21 @@ def shell(*command, status=0):
 def test_train_resume_and_test_in_one_process_and_two(run, tmp_path):
     config, work = tmp_path / 'config.py', ['--work-dir', tmp_path / 'work']
     config.write_text(
-        f"_base_ = {str(run / 'config.py')!r}\n"
-        f"load_from = {str(run / 'model.pth')!r}\n"
+        f'_base_ = {str(run / "config.py")!r}\n'
+        f'load_from = {str(run / "model.pth")!r}\n'
         'train_cfg = dict(max_iters=2)\n'
         'optim_wrapper = dict(optimizer=dict(lr=1e-5))\n'
     )
     shell('mim', 'train', 'mmdet', config, *work)
-    log = shell(TOOLS / 'dist_train.sh', config, 2, *work, '--resume', '--cfg-options', 'train_cfg.max_iters=4')
+    log = shell(
+        TOOLS / 'dist_train.sh',
+        config,
+        2,
+        *work,
+        '--resume',
+        '--cfg-options',
+        'train_cfg.max_iters=4',
+    )
     assert 'resumed epoch: 0, iter: 2' in log and 'World size: 2' in log
 
     def results(name, *command):
@@ -44,7 +54,9 @@ def test_train_resume_and_test_in_one_process_and_two(run, tmp_path):
         return json.loads((tmp_path / f'{name}.bbox.json').read_text()), figures
 
     checkpoint = tmp_path / 'work/iter_4.pth'
-    one = results('one', 'mim', 'test', 'mmdet', config, '--checkpoint', checkpoint, '--show-dir', 'shown')
+    one = results(
+        'one', 'mim', 'test', 'mmdet', config, '--checkpoint', checkpoint, '--show-dir', 'shown'
+    )
     assert one == results('two', TOOLS / 'dist_test.sh', config, checkpoint, 2)
     assert len(one[0]) > 30 and 'uncertainty/nll' in one[1]
     assert all(min(record['bbox_std']) > 0 and not record['calibrated'] for record in one[0])
@@ -53,7 +65,17 @@ def test_train_resume_and_test_in_one_process_and_two(run, tmp_path):
 
 def test_divergence_fails_and_leaves_the_last_good_checkpoint(run, tmp_path):
     options = ['optim_wrapper.optimizer.lr=1e30', 'default_hooks.checkpoint.interval=1']
-    log = shell('mim', 'train', 'mmdet', run / 'config.py', '--work-dir', tmp_path, '--cfg-options', *options, status=1)
+    log = shell(
+        'mim',
+        'train',
+        'mmdet',
+        run / 'config.py',
+        '--work-dir',
+        tmp_path,
+        '--cfg-options',
+        *options,
+        status=1,
+    )
     assert 'Training diverged' in log
     weights = torch.load((tmp_path / 'last_checkpoint').read_text())['state_dict']
     assert all(value.isfinite().all() for value in weights.values())
@@ -66,11 +88,11 @@ def test_importing_us_changes_nothing_for_a_stock_model(tmp_path):
         f'sys.path.insert(0, {str(Path(__file__).parents[1])!r})\n'
         'import detectors as d, mmdet.utils, torch\n'
         'mmdet.utils.register_all_modules()\n'
-        "cfg = d.shrunk(d.Config.fromfile(sys.argv[1]).model)\n"
+        'cfg = d.shrunk(d.Config.fromfile(sys.argv[1]).model)\n'
         'def outcome():\n'
         '    model = d.build(cfg)\n'
         '    types = [type(module) for module in model.modules()]\n'
-        '    return types, d.total_loss(model, *d.batch()).item(), d.predict(model)[0].bboxes.tolist()\n'
+        '    return types, d.total_loss(model, *d.batch()), d.predict(model)[0].bboxes.tolist()\n'
         'before = outcome()\n'
         "assert 'mmdet_uncertainty' not in sys.modules\n"
         'import mmdet_uncertainty\n'

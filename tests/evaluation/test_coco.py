@@ -29,7 +29,9 @@ def scene(seed, images=30, copies=2, noise=0.05, crowds=0.1):
                 stds = noise * np.tile(size, 2) * rng.uniform(0.2, 2, 4)
                 box = np.concatenate([start, start + size]) + rng.normal(0, stds)
                 box = [*box[:2], *(box[2:] - box[:2])]
-                results.append(dict(ids, bbox=box, bbox_std=list(stds), score=round(rng.uniform(0.3, 1), 2)))
+                results.append(
+                    dict(ids, bbox=box, bbox_std=list(stds), score=round(rng.uniform(0.3, 1), 2))
+                )
     categories = [dict(id=number, name=str(number)) for number in (0, 5, 9)]
     return Labels([dict(id=n) for n in range(images)], categories, annotations), results
 
@@ -48,11 +50,14 @@ def test_precision_and_matches_are_pycocotools(seed, images, copies):
     peer.evaluate(), peer.accumulate(), peer.summarize()
     summary = summarise(labels, detections(labels, results))
     ours = [summary[name] for name in ('AP', 'AP50', 'AP75', 'AP_small', 'AP_medium', 'AP_large')]
-    assert [-100 if value is None else value for value in ours] == pytest.approx(100 * peer.stats[:6])
+    assert [-100 if value is None else value for value in ours] == pytest.approx(
+        100 * peer.stats[:6]
+    )
 
     expected = {
         (int(label) - 1, results[found - 1]['bbox'][0])
-        for e in peer.evalImgs if e and e['aRng'] == peer.params.areaRng[0]
+        for e in peer.evalImgs
+        if e and e['aRng'] == peer.params.areaRng[0]
         for found, label, ignored in zip(e['dtIds'], e['dtMatches'][0], e['dtIgnore'][0])
         if label and not ignored
     }
@@ -63,8 +68,12 @@ def test_precision_and_matches_are_pycocotools(seed, images, copies):
 def test_an_image_weight_of_zero_removes_the_image():
     labels, results = scene(0)
     half = labels.subset(range(15))
-    weighted = AveragePrecision(labels, detections(labels, results)).by_threshold(np.arange(30) < 15)
-    np.testing.assert_allclose(weighted, AveragePrecision(half, detections(half, results)).by_threshold())
+    weighted = AveragePrecision(labels, detections(labels, results)).by_threshold(
+        np.arange(30) < 15
+    )
+    np.testing.assert_allclose(
+        weighted, AveragePrecision(half, detections(half, results)).by_threshold()
+    )
 
 
 def test_worked_scores():

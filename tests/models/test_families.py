@@ -5,7 +5,17 @@ import pickle
 
 import pytest
 import torch
-from detectors import FAMILIES, batch, build, config, losses, predict, total_loss, variance_parameters
+from detectors import (
+    FAMILIES,
+    batch,
+    build,
+    config,
+    losses,
+    predict,
+    total_loss,
+    variance_parameters,
+)
+from mmengine.model import revert_sync_batchnorm
 
 from mmdet_uncertainty.engine.precision import bfloat16_layers
 from mmdet_uncertainty.models.variance import all_candidates, final_head, voting_owners
@@ -63,7 +73,9 @@ def test_stds_are_in_the_pixels_of_their_boxes(swapped):
         assert sized.any()
         for field in ('bboxes', 'bbox_stds'):
             expected = plain.get(field)[sized]
-            torch.testing.assert_close(rescaled.get(field)[sized] * scale, expected, rtol=1e-3, atol=1e-3)
+            torch.testing.assert_close(
+                rescaled.get(field)[sized] * scale, expected, rtol=1e-3, atol=1e-3
+            )
 
 
 def test_each_std_comes_from_the_same_place_as_its_box(swapped, monkeypatch):
@@ -77,12 +89,16 @@ def test_each_std_comes_from_the_same_place_as_its_box(swapped, monkeypatch):
 
     with monkeypatch.context() as patch, all_candidates(swapped):
         patch.setattr(head, 'take_features', as_leaves)
-        patch.setattr(torch.Tensor, 'detach', lambda x: x if any(x is y for _, y in seen) else x.data)
+        patch.setattr(
+            torch.Tensor, 'detach', lambda x: x if any(x is y for _, y in seen) else x.data
+        )
         found = swapped.eval().predict(*batch(), rescale=False)[1].pred_instances
     sides = found.bboxes[:, 2:] - found.bboxes[:, :2]
     free_to_move = ((sides > 1) & (sides < 100)).any(dim=1).nonzero()[:, 0]
     index = free_to_move[sides[free_to_move].amin(1).argsort()[len(free_to_move) * 4 // 5]]
-    grads = torch.autograd.grad(found.bbox_stds[index].sum(), [x for _, x in seen], allow_unused=True)
+    grads = torch.autograd.grad(
+        found.bbox_stds[index].sum(), [x for _, x in seen], allow_unused=True
+    )
     ((level, grad),) = [(n, g) for n, g in enumerate(grads) if g is not None and g.any()]
     read = (grad != 0).any(dim=1 if grad.dim() == 4 else -1, keepdim=True)
     assert 1 <= read.sum() <= 9
@@ -97,7 +113,9 @@ def test_each_std_comes_from_the_same_place_as_its_box(swapped, monkeypatch):
 
         layers = {layer for layer, _ in seen}
         if layers == {head}:  # DETR: the class comes from the same query, and must stay
-            layers = {getattr(head, 'reg_ffn', None) or head.reg_branches[len(swapped.decoder.layers) - 1]}
+            layers = {
+                getattr(head, 'reg_ffn', None) or head.reg_branches[len(swapped.decoder.layers) - 1]
+            }
             calls = iter(lambda: 0, None)
         hooks = [layer.register_forward_pre_hook(disturb) for layer in layers]
         with all_candidates(swapped):
@@ -110,13 +128,14 @@ def test_each_std_comes_from_the_same_place_as_its_box(swapped, monkeypatch):
     assert not box_survives(read)
 
 
-def test_survives_pickle_and_deepcopy(swapped):
+def test_survives_pickle_deepcopy_and_batch_norm_conversion(swapped):
     total_loss(swapped.train(), *batch())
     swapped.zero_grad()
     for module in swapped.modules():  # MMDetection's own note of the last batch
         getattr(module, '_raw_positive_infos', {}).clear()
     expected = predict(swapped)[0]
-    for clone in (copy.deepcopy(swapped), pickle.loads(pickle.dumps(swapped))):
+    converted = revert_sync_batchnorm(copy.deepcopy(swapped))
+    for clone in (converted, pickle.loads(pickle.dumps(swapped))):
         assert torch.equal(predict(clone)[0].bbox_stds, expected.bbox_stds)
 
 

@@ -52,7 +52,9 @@ def test_an_impulse_comes_out_where_it_went_in(size):
         assert response.shape == size
         for axis, centre in ((1, 104), (0, 120)):
             profile = response.sum(axis)
-            assert (profile * (torch.arange(len(profile)) + 0.5)).sum() / profile.sum() == pytest.approx(centre, abs=0.1)
+            assert (
+                profile * (torch.arange(len(profile)) + 0.5)
+            ).sum() / profile.sum() == pytest.approx(centre, abs=0.1)
 
 
 def test_reading_a_few_points_equals_upsampling_all():
@@ -122,7 +124,9 @@ def test_loss_by_hand_and_ignored_regions():
 
 def detector(**head):
     backbone = dict(type='VGG16')
-    return build(ConfigDict(type='UnitBox', backbone=backbone, bbox_head=dict(type='UnitBoxHead', **head)))
+    return build(
+        ConfigDict(type='UnitBox', backbone=backbone, bbox_head=dict(type='UnitBoxHead', **head))
+    )
 
 
 @pytest.mark.parametrize('size', [(9, 5), (17, 61)])

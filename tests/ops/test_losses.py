@@ -14,7 +14,12 @@ def around_origin(distances):
 
 @pytest.mark.parametrize(
     'error, log_var, loss, slope',
-    [(0.5, 0, 0.125, 0.375), (2, 0, 1.5, -1), (2, math.log(4), 1.0681472, 0.125), (0.1, math.log(0.01), -1.8025851, 0)],
+    [
+        (0.5, 0, 0.125, 0.375),
+        (2, 0, 1.5, -1),
+        (2, math.log(4), 1.0681472, 0.125),
+        (0.1, math.log(0.01), -1.8025851, 0),
+    ],
 )
 def test_kl_worked_values(error, log_var, loss, slope):
     log_var = torch.tensor(float(log_var), dtype=torch.float64, requires_grad=True)
@@ -51,17 +56,23 @@ def test_gradcheck():
 def test_iou_loss_is_minus_log_iou_at_any_scale(scale):
     pred, target = candidates(40, 1, per_object=40)[0].split(20)
     expected = -box_iou(pred, target).diagonal().log()
-    torch.testing.assert_close(ops.iou_loss(scale * pred, scale * target), expected, atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        ops.iou_loss(scale * pred, scale * target), expected, atol=1e-4, rtol=0
+    )
 
 
 @pytest.mark.parametrize('dtype', [torch.float16, torch.bfloat16])
 def test_half_precision_does_not_overflow(dtype):
     pred, target = torch.tensor([[[0, 0, 512, 448]], [[0, 0, 512, 512]]], dtype=dtype)
     assert ops.iou_loss(pred, target).item() == pytest.approx(math.log(512 / 448))
-    assert torch.isfinite(ops.kl_loss(torch.tensor(300, dtype=dtype), torch.tensor(-6, dtype=dtype)))
+    assert torch.isfinite(
+        ops.kl_loss(torch.tensor(300, dtype=dtype), torch.tensor(-6, dtype=dtype))
+    )
 
 
-@pytest.mark.parametrize('start', [[50, 60, 70, 90], [15, 15, 15, 15], [18, 18, 12, 12], [0, 0, 0, 0]])
+@pytest.mark.parametrize(
+    'start', [[50, 60, 70, 90], [15, 15, 15, 15], [18, 18, 12, 12], [0, 0, 0, 0]]
+)
 def test_disjoint_empty_and_inverted_boxes_head_for_the_target(start):
     pred, target = torch.tensor([start], dtype=torch.float32), torch.tensor([[10.0, 10, 20, 20]])
     loss = ops.iou_loss(pred.requires_grad_(), target)

@@ -42,19 +42,25 @@ def test_worked_suppression(method, keep, scores):
 
 @pytest.mark.parametrize('method', METHODS)
 @pytest.mark.parametrize('count, classes', [(1, 1), (33, 1), (400, 1), (300, 3), (60, 1203)])
-@pytest.mark.parametrize('options', [{}, dict(max_num=7, min_score=0.3, weight_by_score=True, sigma_t=0.2)])
+@pytest.mark.parametrize(
+    'options', [{}, dict(max_num=7, min_score=0.3, weight_by_score=True, sigma_t=0.2)]
+)
 def test_agrees_with_the_oracle(method, count, classes, options):
     inputs = candidates(count, classes, seed=count)
     picks = var_voting_nms(*inputs, method=method, **options)
     expected = slow_vote(*inputs, method=method, **options)
     assert picks.keep.tolist() == [index for _, _, index in expected]
     assert picks.scores.tolist() == pytest.approx([score for _, score, _ in expected], abs=1e-5)
-    torch.testing.assert_close(picks.boxes, torch.tensor([box for box, _, _ in expected]).view(-1, 4))
+    torch.testing.assert_close(
+        picks.boxes, torch.tensor([box for box, _, _ in expected]).view(-1, 4)
+    )
 
 
 def test_without_a_vote_it_is_hard_nms():
     boxes, scores, stds, labels = candidates(3000, 5)
-    picks = var_voting_nms(boxes, scores, 0 * stds + 1, labels, method='hard', sigma_t=1e-9, min_score=0)
+    picks = var_voting_nms(
+        boxes, scores, 0 * stds + 1, labels, method='hard', sigma_t=1e-9, min_score=0
+    )
     assert torch.equal(picks.keep, torchvision.ops.batched_nms(boxes, scores, labels, 0.5))
     assert torch.equal(picks.boxes, boxes[picks.keep])
 
@@ -64,11 +70,15 @@ def test_without_a_vote_it_is_hard_nms():
 def test_without_a_vote_it_is_compiled_mmcv(method):
     boxes, scores, stds, labels = candidates(600, 3)
     scores, options = 0.1 + 0.9 * scores, dict(method=method, iou_threshold=0.4, min_score=0.05)
-    cfg = dict(type='nms', iou_threshold=0.4) if method == 'hard' else dict(options, type='soft_nms')
+    cfg = (
+        dict(type='nms', iou_threshold=0.4) if method == 'hard' else dict(options, type='soft_nms')
+    )
     kept, keep = batched_nms(boxes, scores, labels, cfg)
     picks = var_voting_nms(boxes, scores, 0 * stds + 1, labels, sigma_t=1e-9, **options)
     assert torch.equal(picks.keep, keep)
-    torch.testing.assert_close(torch.column_stack([picks.boxes, picks.scores]), kept, atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        torch.column_stack([picks.boxes, picks.scores]), kept, atol=1e-4, rtol=0
+    )
 
 
 @pytest.mark.parametrize('seed', range(3))
@@ -96,7 +106,9 @@ def test_symmetries(method, seed):
     own = labels == 0
     alone = var_voting_nms(*(tensor[own] for tensor in inputs), method=method)
     torch.testing.assert_close(alone.boxes, picks.boxes[own[picks.keep]])
-    voters = (torchvision.ops.box_iou(boxes[picks.keep], boxes) > 0) & (labels[picks.keep, None] == labels)
+    voters = (torchvision.ops.box_iou(boxes[picks.keep], boxes) > 0) & (
+        labels[picks.keep, None] == labels
+    )
     for box, mask in zip(picks.boxes, voters):
         assert (boxes[mask].amin(0) <= box).all() and (box <= boxes[mask].amax(0)).all()
 
@@ -108,7 +120,8 @@ def test_ties_go_in_input_order():
 
 
 @pytest.mark.parametrize(
-    'first, second, x1', [(0, 1, 0), (1, 0, 10), (math.inf, 1, 10), (0, 0, 1.607), (math.inf, math.inf, 1.607)]
+    'first, second, x1',
+    [(0, 1, 0), (1, 0, 10), (math.inf, 1, 10), (0, 0, 1.607), (math.inf, math.inf, 1.607)],
 )
 def test_extreme_stds(first, second, x1):
     stds = torch.tensor([[first] * 4, [second] * 4], dtype=torch.float32)
@@ -117,7 +130,9 @@ def test_extreme_stds(first, second, x1):
 
 def test_empty_and_inverted_boxes_stay_as_they_are():
     boxes = torch.tensor([[5.0, 5, 5, 5], [9, 9, 1, 1], [0, 0, 10, 10]])
-    picks = var_voting_nms(boxes, torch.tensor([0.9, 0.8, 0.7]), torch.ones(3, 4), torch.zeros(3).long())
+    picks = var_voting_nms(
+        boxes, torch.tensor([0.9, 0.8, 0.7]), torch.ones(3, 4), torch.zeros(3).long()
+    )
     assert torch.equal(picks.boxes, boxes)
     assert var_voting_nms(*candidates(0, 1)).boxes.shape == (0, 4)
     assert len(var_voting_nms(*candidates(9, 1), min_score=2).keep) == 0
@@ -139,7 +154,15 @@ def test_far_from_the_origin_in_float32():
 
 @pytest.mark.parametrize(
     'position, value, message',
-    [(0, math.nan, 'boxes'), (0, math.inf, 'boxes'), (1, math.nan, 'scores'), (2, math.nan, 'stds'), (2, -1, 'stds'), (3, -1, 'labels'), (3, 2**40, 'labels')],
+    [
+        (0, math.nan, 'boxes'),
+        (0, math.inf, 'boxes'),
+        (1, math.nan, 'scores'),
+        (2, math.nan, 'stds'),
+        (2, -1, 'stds'),
+        (3, -1, 'labels'),
+        (3, 2**40, 'labels'),
+    ],
 )
 def test_bad_values_are_named(position, value, message):
     inputs = candidates(50, 2)

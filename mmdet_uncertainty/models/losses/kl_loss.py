@@ -23,7 +23,7 @@ class KLLoss(nn.Module):
     Args:
         objective: ``'paper'``: box and variance learn from the KL loss. ``'tempered'``: the same,
             times a detached σ. ``'beside'``: the box keeps ``box_loss``, and the variance learns
-            from detached errors and features. ``'distribution'``, for GFL: σ is read from the head's
+            from detached errors and features. ``'distribution'``, for GFL: σ is read from its
             own distributions, with no training. The default depends on the head.
         retrofit: freeze the whole detector, batch statistics too, and learn only the variance.
         box_loss: config of the box's own loss for ``'beside'``. The default is the usual one of

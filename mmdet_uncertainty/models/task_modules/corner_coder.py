@@ -10,7 +10,7 @@ from mmdet.structures.bbox import get_box_tensor
 from torch import Tensor, nn
 
 from ...errors import InputError
-from ...ops import edge_sides
+from ...ops.boxes import clip_to_image, edge_sides
 
 
 @TASK_UTILS.register_module()
@@ -58,7 +58,7 @@ class CornerBBoxCoder(BaseBBoxCoder, nn.Module):
         start, end = boxes[..., :2], boxes[..., 2:]
         boxes = torch.cat([torch.minimum(start, end), torch.maximum(start, end)], dim=-1)
         if self.clip_border and max_shape is not None:
-            boxes = boxes.clamp(min=0).minimum(boxes.new_tensor([max_shape[1], max_shape[0]] * 2))
+            boxes = clip_to_image(boxes, max_shape)
         return boxes.flatten(-2)
 
 

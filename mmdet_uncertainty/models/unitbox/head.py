@@ -21,6 +21,7 @@ from mmengine.structures import InstanceData
 from torch import Tensor, nn
 
 from ...errors import InputError, reject_unknown
+from ...ops.boxes import clip_to_image
 from ...ops.ellipses import fit_ellipses
 from ...ops.maps import boxes_around, read_at, upsample_and_crop
 from .targets import IGNORED, paint_owners
@@ -228,7 +229,7 @@ class UnitBoxHead(BaseDenseHead):
             found = InstanceData(points=points, scores=scores, labels=labels, ellipses=ellipses)
             return found[scores.argsort(descending=True, stable=True)[: cfg.nms_pre]]
         stride = self.confidence_strides[level]
-        inside = logits[:, : -(-size[0] // stride), : -(-size[1] // stride)]
+        inside = logits[:, : (size[0] + stride - 1) // stride, : (size[1] + stride - 1) // stride]
         per_cell = inside.flatten(1).T.sigmoid()
         scores, labels, cells, _ = filter_scores_and_topk(per_cell, cfg.score_thr, cfg.nms_pre)
         points = torch.stack([cells % inside.shape[2], cells // inside.shape[2]], dim=1)
@@ -251,19 +252,18 @@ class UnitBoxHead(BaseDenseHead):
         cfg = self.test_cfg if cfg is None else cfg
         results = []
         for image, meta in enumerate(batch_img_metas):
-            height, width = size = meta['img_shape'][:2]
+            size = meta['img_shape'][:2]
             per_level, start = [], 0
             for level, stride in enumerate(self.box_strides):
                 found = self._seeds(logits[level][image].detach(), level, size, cfg)
                 points, maps = found.pop('points'), distances[level][image].detach()
                 boxes = boxes_around(points, read_at(maps, stride, points))
-                found.bboxes = boxes.clamp(min=0).minimum(boxes.new_tensor([width, height] * 2))
+                found.bboxes = clip_to_image(boxes, size)
+                height, width = maps.shape[1:]
                 x, y = (points / stride).long().unbind(1)
-                rows = y.clamp(max=maps.shape[1] - 1) * maps.shape[2] + x.clamp(
-                    max=maps.shape[2] - 1
-                )
+                rows = y.clamp(max=height - 1) * width + x.clamp(max=width - 1)
                 per_level.append(self._with_rows(found, start + rows))
-                start += maps[0].numel()
+                start = start + height * width
             found = InstanceData.cat(per_level)
             results.append(self._bbox_post_process(found, cfg, rescale, with_nms, meta))
         return results

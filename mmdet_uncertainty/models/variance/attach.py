@@ -23,6 +23,8 @@ from .vote import check_voting
 
 
 def on_registration(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    if parent._modules.get(name) is child:
+        return  # converting batch norms assigns every module anew; a trained σ must survive that
     if isinstance(child, KLLoss):
         adapt_head(parent, name, child)
     elif isinstance(child, IoULoss):

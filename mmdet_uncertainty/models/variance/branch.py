@@ -30,9 +30,8 @@ def box_evidence(boxes: Tensor, origins: Tensor, scores: Tensor, meta: dict[str,
     sides = edge_sides(boxes, 1)
     reach = 4 * ((boxes - origins) / sides).clamp(-1, 1)
     height, width = meta['img_shape'][:2]
-    at_border = torch.cat(
-        [boxes[:, :2] < 1, boxes[:, 2:] > boxes.new_tensor([width, height]) - 1], 1
-    )
+    x1, y1, x2, y2 = boxes.unbind(1)
+    at_border = torch.stack([x1 < 1, y1 < 1, x2 > width - 1, y2 > height - 1], dim=1).float()
     size = (sides[:, :2] / 48).log()
     certainty = [4 * scores - 2, scores.clamp(min=1e-2).log() + 1]
     return torch.cat([*certainty, size, reach, reach.abs(), 3 * at_border], dim=1)
@@ -72,10 +71,10 @@ class VarianceBranch(nn.Module):
                 # The same length for every head, so that one learning rate suits them all.
                 x = F.linear(16 * F.normalize(x, dim=1, eps=1e-6), self.feature_weight)
                 if evidence is None:
-                    evidence = x.new_zeros(len(x), EVIDENCE_SIZE)
+                    evidence = x.new_zeros(x.shape[0], EVIDENCE_SIZE)
                 x = F.silu(x + F.linear(evidence.to(x), self.evidence_weight, self.hidden_bias))
-            raw = F.linear(x, self.weight, self.bias).unflatten(1, (-1, 4))
-            raw = raw[torch.arange(len(raw), device=raw.device), groups]
+            edges = 4 * groups[:, None] + torch.arange(4, device=groups.device)
+            raw = F.linear(x, self.weight, self.bias).gather(1, edges)
             return MAX_LOG_VAR * torch.tanh(raw / MAX_LOG_VAR)
 
 
@@ -86,7 +85,7 @@ class DistributionSpread(nn.Module):
 
     def forward(self, logits: Tensor, evidence: Tensor | None, groups: Tensor) -> Tensor:
         """``(N, 4 * bins)`` logits of the left, top, right and bottom distance to ``log σ²``."""
-        odds = logits.float().unflatten(1, (4, -1)).softmax(dim=2)
+        odds = logits.float().reshape(-1, 4, logits.shape[1] // 4).softmax(dim=2)
         bins = torch.arange(odds.shape[2], device=odds.device)
         mean = (odds * bins).sum(dim=2)
         variance = (odds * (bins - mean[..., None]) ** 2).sum(dim=2)

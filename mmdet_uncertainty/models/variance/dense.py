@@ -31,6 +31,7 @@ class DenseVariance(VarianceHead):
     """For subclasses of ``BaseDenseHead`` whose second output is the boxes, level by level."""
 
     test_cfg: Any
+    prior_generator: Any
 
     def prepare_variance(self, box_layer: str, hidden_channels: int) -> None:
         self._hidden_channels = hidden_channels
@@ -42,7 +43,7 @@ class DenseVariance(VarianceHead):
         super()._init_layers()  # type: ignore[misc]
         self._grow_variance()
 
-    def _box_layers(self) -> list[nn.Conv2d]:
+    def _box_layers(self) -> list[Any]:
         """The convolution that all levels share, or one for each level."""
         found = getattr(self, self._box_layer_name, None)
         layers = list(found) if isinstance(found, nn.ModuleList) else [found]
@@ -58,7 +59,7 @@ class DenseVariance(VarianceHead):
         return layer.out_channels // 4
 
     def _strides(self) -> Sequence[Any]:
-        return self.prior_generator.strides  # type: ignore[union-attr]
+        return self.prior_generator.strides
 
     def _grow_variance(self) -> None:
         self.variance = nn.ModuleList()
@@ -154,9 +155,10 @@ class DenseVariance(VarianceHead):
             images = torch.full_like(rows, image)
             log_var = cells.log_var(images, rows, evidence if uses_evidence else None)
             found.bbox_stds = std_per_side(log_var) * edge_sides(found.bboxes)
-            return settings.vote(found) if settings else found
+            return found
 
-        return self._each_image(outs, batch_img_metas, cells, finish, **options)
+        batch = self._each_image(outs, batch_img_metas, cells, finish, **options)
+        return settings.vote(batch) if settings else batch
 
     # Training
 

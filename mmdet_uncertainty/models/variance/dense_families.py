@@ -50,7 +50,7 @@ class AssignedVariance(DenseVariance):
         images, rows = (torch.cat(part) for part in zip(*positives))
 
         # The empty start touches the box layers on a batch with no positives, for DDP.
-        nothing = sum(level.flatten()[:0].sum() for level in args[1]).float().expand(0, 4)
+        nothing = torch.cat([level.flatten()[:0] for level in args[1]]).float().view(0, 4)
         pairs = [(nothing, nothing.detach())]
         for _, (pred, target, *weight) in calls:  # anchor heads pass every anchor, with weights
             chosen = weight[0][:, 0] > 0 if weight else slice(None)

@@ -57,7 +57,7 @@ class DetectorWithStds(nn.Module):
         self._freeze_for_retrofit()
         return super().train(mode and not self._retrofitting())
 
-    def _retrofit_loss(self, batch_inputs: Tensor, samples: Any) -> dict[str, Tensor]:
+    def _retrofit_loss(self, batch_inputs: Tensor, samples: Any) -> dict[str, Any]:
         """Predict exactly as at test time, and fit σ to the errors of the candidates."""
         head = self._final_head()
         head.begin_loss()
@@ -76,7 +76,7 @@ class DetectorWithStds(nn.Module):
     # Calibration
 
     def predict(self, *args: Any, **kwargs: Any) -> Any:
-        calibration = self._checked_calibration()
+        calibration = self.checked_calibration()
         samples = super().predict(*args, **kwargs)  # type: ignore[misc]
         for sample in samples if calibration else ():
             found = sample.pred_instances
@@ -86,7 +86,7 @@ class DetectorWithStds(nn.Module):
             found.set_metainfo(dict(coverage_level=calibration.level))  # type: ignore[union-attr]
         return samples
 
-    def _checked_calibration(self) -> Calibration | None:
+    def checked_calibration(self) -> Calibration | None:
         if self.calibration is None or not self._final_head().has_stds(voting=False):
             return None
         cure = 'Run `mmdet-uncertainty calibrate` again, or `calibrate --remove` for raw σ.'

@@ -44,7 +44,7 @@ class VarianceHead(nn.Module):
         taps.notes(self)['features'] = [(layer, inputs[0]) for layer, inputs in calls]
         return outputs
 
-    def take_features(self) -> list[tuple[nn.Module, Tensor]]:
+    def take_features(self) -> list[tuple[Any, Tensor]]:
         """The box layers that the last ``forward`` called, each with its input."""
         features = taps.notes(self).pop('features', None)
         if not features:
@@ -64,7 +64,7 @@ class VarianceHead(nn.Module):
         if self._variance_untrained and voting:
             raise InputError(
                 'The config votes, but the checkpoint has no trained variance for it. Train it '
-                "with KLLoss first (`mmdet-uncertainty fit --retrofit`), or set nms's type to 'nms'."
+                "with KLLoss (`mmdet-uncertainty fit --retrofit`), or set nms's type to 'nms'."
             )
         return not self._variance_untrained
 

@@ -17,7 +17,7 @@ def _blank(mixin: type, stock: type) -> object:
     return object.__new__(_combined(mixin, stock))
 
 
-def mix_in(instance: object, mixin: type) -> None:
+def mix_in(instance: Any, mixin: type) -> None:
     """Put ``mixin``'s methods in front of ``instance``'s own."""
     if not isinstance(instance, mixin):
         instance.__class__ = _combined(mixin, instance.__class__)

@@ -19,11 +19,12 @@ _NO_BORDER = dict(img_shape=(float('inf'), float('inf')))
 
 
 class RoIVariance(VarianceHead):
-    """For ``BBoxHead`` and its subclasses. σ is relative to the proposal's side, as in the paper."""
+    """For ``BBoxHead`` and its subclasses. As in the paper, σ is over the proposal's side."""
 
     objectives = ('paper', 'tempered', 'beside')
     kl_weight = 0.5
     bbox_coder: Any
+    loss_cls: Any
     num_classes: int
 
     def prepare_variance(self, box_layer: str, hidden_channels: int) -> None:
@@ -105,26 +106,27 @@ class RoIVariance(VarianceHead):
         # With no config, the stock method gives every class's box and score for every proposal.
         decoded = stock(rois, cls_scores, bbox_preds, batch_img_metas, None, rescale)
         features = self.take_features()[0][1].split([len(per_image) for per_image in rois])
-        return [
-            self._detections(*image, rcnn_test_cfg, settings, rescale)
+        batch = [
+            self._with_stds(*image, rcnn_test_cfg, settings is None, rescale)
             for image in zip(decoded, rois, features, batch_img_metas)
         ]
+        return settings.vote(batch) if settings else batch
 
-    def _detections(
+    def _with_stds(
         self,
         decoded: InstanceData,
         rois: Tensor,
         features: Tensor,
         meta: dict[str, Any],
         cfg: Any,
-        settings: VoteSettings | None,
+        suppress: bool,
         rescale: bool,
     ) -> InstanceData:
         rows, labels = (decoded.scores[:, :-1] > cfg.score_thr).nonzero().unbind(1)
         scores = decoded.scores[rows, labels]
         boxes = self._of_class(decoded.bboxes, rows, labels) if len(rows) else rois.new_zeros(0, 4)
         final_scores = scores
-        if settings is None and len(rows):
+        if suppress and len(rows):
             kept, keep = batched_nms(boxes, scores, labels, cfg.nms)
             limit = cfg.max_per_img if cfg.max_per_img > 0 else None
             rows, labels, boxes, scores = (t[keep[:limit]] for t in (rows, labels, boxes, scores))
@@ -134,8 +136,7 @@ class RoIVariance(VarianceHead):
         proposals = rois[rows, 1:]
         log_var = self._log_var(features[rows], proposals, boxes * scale, scores, labels)
         stds = std_per_side(log_var) * edge_sides(proposals, 1) / scale
-        found = InstanceData(bboxes=boxes, scores=final_scores, labels=labels, bbox_stds=stds)
-        return settings.vote(found) if settings else found
+        return InstanceData(bboxes=boxes, scores=final_scores, labels=labels, bbox_stds=stds)
 
 
 class RoIHeadWithStds(nn.Module):

@@ -8,7 +8,7 @@ from mmdet.registry import MODELS
 
 @MODELS.register_module()
 class SSDHeadWithLoss(SSDHead):
-    """``SSDHead`` with a place for ``KLLoss``. Its weights and its own losses are the stock ones."""
+    """``SSDHead`` with a place for ``KLLoss``. Its weights and own losses are the stock ones."""
 
     def __init__(self, loss_bbox: dict[str, Any], **options: Any) -> None:
         super().__init__(**options)

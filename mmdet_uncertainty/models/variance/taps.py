@@ -64,7 +64,7 @@ class RowWatcher:
                 if not isinstance(index, Tensor):
                     return super().__getitem__(index)
                 is_mask = index.dtype == torch.bool
-                picks.append((len(self), index.nonzero()[:, 0] if is_mask else index))
+                picks.append((self.shape[0], index.nonzero()[:, 0] if is_mask else index))
                 return self.as_subclass(Tensor)[index]
 
         self._watched = Watched
@@ -77,6 +77,6 @@ class RowWatcher:
         rows, total = [], 0
         for count, index in self._picks:
             rows.append(index + total)
-            total += count
+            total = total + count
         self._picks.clear()
         return (torch.cat(rows) if rows else torch.zeros(0, dtype=torch.long)), total

@@ -35,5 +35,5 @@ class VotingViews(nn.Module):
             fields = dict(bboxes=boxes, bbox_stds=stds, scores=found.scores, labels=found.labels)
             candidates.append(InstanceData(**fields))
         settings: Any = VoteSettings.from_test_cfg(as_voting(self.tta_cfg))
-        views[0].pred_instances = settings.vote(InstanceData.cat(candidates))
+        views[0].pred_instances = settings.vote([InstanceData.cat(candidates)])[0]
         return views[0]

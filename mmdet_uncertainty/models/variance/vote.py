@@ -1,8 +1,8 @@
-"""``VarVotingNMS`` as a ``test_cfg`` NMS type: its settings, and the vote on a head's candidates."""
+"""``VarVotingNMS`` as a ``test_cfg`` NMS type: its settings, and the vote on candidates."""
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -60,21 +60,23 @@ class VoteSettings:
         if options.get('method') == 'naive':  # mmcv's soft-NMS calls hard NMS that
             options['method'] = 'hard'
         limits = [n for n in (options.get('max_num'), test_cfg.get('max_per_img')) if n and n > 0]
-        return cls(**options | dict(max_num=min(limits, default=-1)))
+        options['max_num'] = min(limits, default=-1)
+        return cls(**options)
 
-    def vote(self, candidates: InstanceData) -> InstanceData:
-        """Suppress and vote. ``candidates`` has ``bboxes``, ``scores``, ``labels``, ``bbox_stds``."""
+    def vote(self, batch: Sequence[InstanceData]) -> list[InstanceData]:
+        """Suppress and vote on each image's ``bboxes``, ``scores``, ``labels``, ``bbox_stds``."""
         options = dict(vars(self))
-        labels = candidates.labels
-        if options.pop('class_agnostic'):
-            labels = torch.zeros_like(labels)
-        # In pixels, σ would favour small candidates and shrink every box.
-        relative = candidates.bbox_stds / ops.edge_sides(candidates.bboxes)
-        picks = ops.var_voting_nms(
-            candidates.bboxes, candidates.scores, relative, labels, **options
-        )
-        results = candidates[picks.keep]
-        results.bboxes, results.scores = picks.boxes, picks.scores
+        one_class = options.pop('class_agnostic')
+        images = []
+        for found in batch:
+            # In pixels, σ would favour small candidates and shrink every box.
+            relative = found.bbox_stds / ops.edge_sides(found.bboxes)
+            labels = torch.zeros_like(found.labels) if one_class else found.labels
+            images.append((found.bboxes, found.scores, relative, labels))
+        results = []
+        for found, picks in zip(batch, ops.var_voting_nms_batch(images, **options)):
+            results.append(found[picks.keep])
+            results[-1].bboxes, results[-1].scores = picks.boxes, picks.scores
         return results
 
 

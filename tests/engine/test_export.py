@@ -1,0 +1,83 @@
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from detectors import build, config, variance_parameters
+from mmdet.apis import inference_detector
+from mmengine.config import Config
+
+from mmdet_uncertainty import InputError
+from mmdet_uncertainty.datasets.images import read_image
+from mmdet_uncertainty.engine.export import export_onnx
+from mmdet_uncertainty.engine.loading import load_detector, read_config
+from mmdet_uncertainty.engine.predicting import Predictor
+from mmdet_uncertainty.models.variance import all_candidates
+
+onnxruntime = pytest.importorskip('onnxruntime')
+detect = runpy.run_path(Path(__file__).parents[2] / 'examples/onnx_detect.py')['detect']
+
+
+def test_the_example_gives_torchs_detections(run, generated, cli, tmp_path):
+    cli('export', run, '--out', tmp_path / 'model.onnx')
+    session = onnxruntime.InferenceSession(tmp_path / 'model.onnx')
+    model = load_detector(run / 'config.py', run / 'model.pth', 'cpu')
+    image, counts = read_image(generated / 'images/val/0001.jpg'), []
+    for view in (image, image[:203], image[:, 130:], np.full((9, 300, 3), 220, np.uint8)):
+        found = inference_detector(model, view.copy()).pred_instances
+        expected = found.bboxes, found.scores, found.labels, found.bbox_stds
+        torch.testing.assert_close(detect(session, view), expected, atol=0.01, rtol=0)
+        counts.append(len(found))
+    assert min(counts[:3]) > 0
+
+
+def exportable(cfg):
+    cfg.data_preprocessor = dict(
+        type='DetDataPreprocessor', mean=[99] * 3, std=[60] * 3, pad_size_divisor=32
+    )
+    model = build(cfg)
+    for module in model.modules():  # without real statistics, all scores are alike
+        module.momentum = 1
+    model(torch.randn(2, 3, 128, 128))
+    model.eval()
+    for parameter in variance_parameters(model).values():
+        torch.nn.init.normal_(parameter, std=0.1)
+    steps = [
+        dict(type='LoadImageFromFile'),
+        dict(type='PackDetInputs', meta_keys=['img_shape', 'ori_shape', 'scale_factor']),
+    ]
+    steps.insert(1, dict(type='Resize', scale_factor=1.0, keep_ratio=True))
+    model.cfg, model.categories = (
+        Config(dict(test_dataloader=dict(dataset=dict(pipeline=steps)))),
+        [],
+    )
+    return model
+
+
+@pytest.mark.parametrize(
+    'family', ['retinanet', 'ssd', 'fcos_normed', 'atss', 'rtmdet', 'yolox', 'unitbox']
+)
+def test_each_dense_family_at_another_size(family, tmp_path):
+    if family == 'unitbox':
+        cfg = read_config('quickstart/unitbox', ['model.test_cfg.score_thr=0.01']).model
+        cfg.backbone.init_cfg = None
+    else:
+        cfg = config(family)
+    model = exportable(cfg)
+    export_onnx(model, tmp_path / 'model.onnx', print)
+    image = np.random.default_rng(0).integers(256, size=(75, 190, 3), dtype=np.uint8)
+    with all_candidates(model):
+        found = Predictor(model).sample(image).pred_instances
+    ours = np.column_stack([found.bboxes, found.scores, found.labels, found.bbox_stds])
+    theirs = np.column_stack(
+        onnxruntime.InferenceSession(tmp_path / 'model.onnx').run(None, dict(image=image))
+    )
+    assert ours.shape == theirs.shape and len(ours) > 10
+    # Untrained scores are so alike that rounding decides a few places at the cut.
+    assert (np.abs(ours[:, None] - theirs).max(axis=2).min(axis=1) < 0.01).mean() > 0.95
+
+
+def test_a_two_stage_detector_is_refused(tmp_path):
+    with pytest.raises(InputError, match='FasterRCNN is neither'):
+        export_onnx(build(config('faster')), tmp_path / 'model.onnx', print)
