@@ -6,11 +6,15 @@ from typing import Any
 import numba
 
 
-def kernel(fastmath: bool | set[str] = False) -> Callable[[Callable[..., Any]], Any]:
+def kernel(
+    fastmath: bool | set[str] = False, inline: bool = False
+) -> Callable[[Callable[..., Any]], Any]:
     """``numba.njit``, cached between runs wherever a cache can be written."""
 
     def compile_lazily(function: Callable[..., Any]) -> Any:
-        options: dict[str, Any] = dict(fastmath=fastmath, error_model='numpy', nogil=True)
+        options: dict[str, Any] = dict(
+            fastmath=fastmath, error_model='numpy', nogil=True, forceinline=inline
+        )
         try:
             return numba.njit(cache=True, **options)(function)
         except RuntimeError:  # a read-only install with a read-only home

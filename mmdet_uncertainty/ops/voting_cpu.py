@@ -6,7 +6,8 @@ opens only those blocks of its class that it can overlap; one vectorised pass ov
 both decays its scores and collects its votes. Memory is linear in the candidates.
 
 A block is ten rows of ``LANES`` numbers in one flat array: with constant offsets from one
-base, LLVM can prove that the rows do not alias.
+base, LLVM can prove that the rows do not alias. Unsigned indices spare numba's test for negative
+ones, and the intrinsics below spare its branches; either would make a loop scalar.
 """
 
 import math
@@ -15,13 +16,23 @@ from typing import Any
 
 import numpy as np
 import torch
+from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, overload
 from torch import Tensor
 
 from ..jit import kernel
 from . import voting_terms as terms
-from .voting_terms import GAUSSIAN, HARD, LINEAR, MAX_COORDINATE, MAX_STD, MIN_STD
+from .voting_terms import (
+    GAUSSIAN,
+    HARD,
+    LINEAR,
+    MAX_COORDINATE,
+    MAX_STD,
+    MAX_TRUST,
+    MIN_STD,
+    MIN_TRUST,
+)
 
 LANES = 32
 X1, Y1, X2, Y2, SCORE, LABEL, WEIGHT = (row * LANES for row in range(7))
@@ -38,12 +49,31 @@ def _float_from_bits(context: Any, bits: Any) -> Any:
     return types.float32(types.int32), emit
 
 
+@intrinsic
+def _where(context: Any, condition: Any, yes: Any, no: Any) -> Any:
+    return yes(types.boolean, yes, yes), lambda context, builder, _, args: builder.select(*args)
+
+
+@intrinsic
+def _larger(context: Any, a: Any, b: Any) -> Any:
+    """``max`` of two finite numbers, in the one form that LLVM reduces in vectors."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        kind = args[0].type
+        maximum = builder.module.declare_intrinsic(
+            'llvm.maxnum', [kind], ir.FunctionType(kind, [kind] * 2)
+        )
+        return builder.call(maximum, args, fastmath=('nnan', 'nsz'))
+
+    return a(a, a), emit
+
+
 def _decay(x: Any) -> Any:
     """``exp(-x)`` for ``x >= 0``."""
     return math.exp(-x)
 
 
-@overload(_decay, jit_options=dict(fastmath={'contract'}, error_model='numpy'))
+@overload(_decay, jit_options=dict(fastmath={'contract'}, error_model='numpy', forceinline=True))
 def _vectorisable_decay(x):  # type: ignore[no-untyped-def]
     """A call to libm would make the whole loop scalar. Good to 2 units in float32's last place."""
     if x != types.float32:
@@ -51,24 +81,24 @@ def _vectorisable_decay(x):  # type: ignore[no-untyped-def]
     f = np.float32
 
     def decay(x):  # type: ignore[no-untyped-def]
-        bounded = x if x < f(60) else f(60)  # beyond this, products turn subnormal and slow
+        bounded = _where(x < f(60), x, f(60))  # beyond this, products turn subnormal and slow
         halvings = np.int32(bounded * f(1.442695041) + f(0.5))
         r = f(halvings) * f(0.693359375) - bounded - f(halvings) * f(2.12194440e-4)
         tail = f(1 / 24) + r * (f(1 / 120) + r * (f(1 / 720) + r * f(1 / 5040)))
         series = f(1) + r * (f(1) + r * (f(1 / 2) + r * (f(1 / 6) + r * tail)))
         value = series * _float_from_bits(np.int32((127 - halvings) << 23))
-        return value if x < f(60) else f(0)
+        return _where(x < f(60), value, f(0))
 
     return decay
 
 
-@kernel()
+@kernel(inline=True)
 def _iou(box: Any, x1: Any, y1: Any, x2: Any, y2: Any, zero: Any) -> Any:
     """Strict arithmetic, so that a box's IoU with itself is 1 and thresholds fall as in mmcv."""
     width, height = min(box[2], x2) - max(box[0], x1), min(box[3], y2) - max(box[1], y1)
     shared = width * height
     iou = shared / ((box[2] - box[0]) * (box[3] - box[1]) + (x2 - x1) * (y2 - y1) - shared)
-    return iou if (width > zero) & (height > zero) & (shared > zero) else zero
+    return _where((width > zero) & (height > zero) & (shared > zero), iou, zero)
 
 
 @kernel()
@@ -123,117 +153,110 @@ def _sort(boxes: Any, scores: Any, labels: Any, min_score: Any) -> Any:
         starts[np.uint32(keys[i] + 2)] += 1
     for key in range(2, len(starts)):
         starts[key] += starts[key - 1]
-    order = np.empty(count, np.int32)
+    order = np.zeros(count + LANES, np.int32)  # whole blocks can be read
     for i in range(count):
         slot = np.uint32(keys[i] + 1)
         order[np.uint32(starts[slot])] = i
         starts[slot] += 1
-    return order[: starts[runs * cells]], starts[: runs * cells + 1 : cells]
+    return order, starts[: runs * cells + 1 : cells]
 
 
-@kernel(_SUMS)
+@kernel(_SUMS, inline=True)
 def _fill_block(
-    data: Any, bounds: Any, block: int, order: Any, candidates: Any, by_score: bool
+    data: Any, bounds: Any, block: int, order: Any, used: int, candidates: Any, by_score: bool
 ) -> None:
     boxes, scores, stds, labels = candidates
     real = data.dtype.type
     base = np.uint64(block * BLOCK)
-    used = min(LANES, len(order) - block * LANES)
-    for lane in range(LANES):
-        # Spare lanes repeat the last box, in a class of their own.
-        i = np.uint32(order[np.uint64(block * LANES + min(lane, used - 1))])
-        at = base + np.uint64(lane)
+    if used < LANES:  # spare lanes hold empty boxes, which neither vote nor get picked
+        data[base : base + np.uint64(BLOCK)] = GONE
+    for lane in range(used):
+        i, at = np.uint32(order[np.uint64(block * LANES + lane)]), base + np.uint64(lane)
         for edge in range(4):
             data[at + np.uint64(X1 + edge * LANES)] = boxes[i, edge]
             data[at + np.uint64(WEIGHT + edge * LANES)] = stds[i, edge]
-        data[at + np.uint64(SCORE)] = scores[i] if lane < used else real(GONE)
-        data[at + np.uint64(LABEL)] = labels[i] if lane < used else -1
-    left = top = real(MAX_COORDINATE)
-    right = bottom = real(-MAX_COORDINATE)
-    for lane in range(LANES):
+        data[at + np.uint64(SCORE)], data[at + np.uint64(LABEL)] = scores[i], labels[i]
+    for lane in range(used):
         at = base + np.uint64(lane)
-        left, top = min(left, data[at + np.uint64(X1)]), min(top, data[at + np.uint64(Y1)])
-        right, bottom = max(right, data[at + np.uint64(X2)]), max(bottom, data[at + np.uint64(Y2)])
-        trust = (
-            min(max(data[at + np.uint64(SCORE)], real(terms.MIN_TRUST)), real(terms.MAX_TRUST))
-            if by_score
-            else real(1)
-        )
+        trust = min(max(data[at + np.uint64(SCORE)], real(MIN_TRUST)), real(MAX_TRUST))
         for edge in range(4):
             cell = at + np.uint64(WEIGHT + edge * LANES)
             std = min(max(data[cell], real(MIN_STD)), real(MAX_STD))
-            data[cell] = trust / (std * std)
-    bounds[block, 0], bounds[block, 1], bounds[block, 2], bounds[block, 3] = (
-        left,
-        top,
-        right,
-        bottom,
-    )
+            data[cell] = _where(by_score, trust, real(1)) / (std * std)
+    for edge in range(4):
+        sign = real(1 if edge >= 2 else -1)
+        bounds[edge, block] = sign * _largest(data, block * BLOCK + edge * LANES, used, sign)
 
 
-@kernel(_SUMS)
-def _visit_block(data: Any, block: int, box: Any, label: Any, rule: Any, closeness: Any) -> Any:
+@kernel(_SUMS, inline=True)
+def _largest(values: Any, start: int, count: int, sign: Any) -> Any:
+    largest = values.dtype.type(-MAX_COORDINATE)
+    for i in range(count):
+        largest = _larger(largest, sign * values[np.uint64(start + i)])
+    return largest
+
+
+@kernel(inline=True)
+def _offset(edge: Any, origin: Any) -> Any:
+    """Strict, so that it is not multiplied out: far from the origin that would lose the vote."""
+    return edge - origin
+
+
+@kernel(_SUMS, inline=True)
+def _visit_block(data: Any, block: int, box: Any, label: Any, rule: Any) -> Any:
     """Decay one block's scores against ``box``, and return the best that remains.
 
-    Leaves in ``closeness`` how much each lane's vote counts, by its IoU.
+    Also returns its votes: the four edges' weights, and their weighted offsets from ``box``.
     """
     method, threshold, per_sigma, per_sigma_t, min_score = rule
     real = data.dtype.type
     zero, one = real(0), real(1)
     base = np.uint64(block * BLOCK)
     best = real(GONE)
+    w0, w1, w2, w3, d0, d1, d2, d3 = zero, zero, zero, zero, zero, zero, zero, zero
     for lane in range(LANES):
         at = base + np.uint64(lane)
         x1, y1 = data[at + np.uint64(X1)], data[at + np.uint64(Y1)]
         x2, y2 = data[at + np.uint64(X2)], data[at + np.uint64(Y2)]
-        iou = _iou(box, x1, y1, x2, y2, zero)
-        iou = iou if data[at + np.uint64(LABEL)] == label else zero
-
+        iou = _where(data[at + np.uint64(LABEL)] == label, _iou(box, x1, y1, x2, y2, zero), zero)
         score = data[at + np.uint64(SCORE)]
-        soft = _decay(iou * iou * per_sigma)
-        linear = one - iou if iou >= threshold else one
-        left = score * (soft if method == GAUSSIAN else linear if method == LINEAR else one)
+        linear = _where((method == LINEAR) & (iou >= threshold), one - iou, one)
+        left = score * _where(method == GAUSSIAN, _decay(iou * iou * per_sigma), linear)
         dropped = (score < zero) | (left < min_score) | ((method == HARD) & (iou > threshold))
-        left = real(GONE) if dropped else left
+        left = _where(dropped, real(GONE), left)
         data[at + np.uint64(SCORE)] = left
-        best = max(best, left)
+        best = _larger(best, left)
 
-        weight = _decay((one - iou) * (one - iou) * per_sigma_t)
-        closeness[lane] = weight if iou > zero else zero
-    return best
-
-
-@kernel(_SUMS)
-def _count_votes(data: Any, block: int, box: Any, closeness: Any, sums: Any) -> Any:
-    """Add one block to ``sums``: per edge, the weights and the weighted offsets from ``box``."""
-    w0, w1, w2, w3, d0, d1, d2, d3 = sums
-    base = np.uint64(block * BLOCK)
-    for lane in range(LANES):
-        at = base + np.uint64(lane)
-        p0 = closeness[lane] * data[at + np.uint64(WEIGHT + X1)]
-        p1 = closeness[lane] * data[at + np.uint64(WEIGHT + Y1)]
-        p2 = closeness[lane] * data[at + np.uint64(WEIGHT + X2)]
-        p3 = closeness[lane] * data[at + np.uint64(WEIGHT + Y2)]
+        closeness = _where(iou > zero, _decay((one - iou) * (one - iou) * per_sigma_t), zero)
+        p0 = closeness * data[at + np.uint64(WEIGHT + X1)]
+        p1 = closeness * data[at + np.uint64(WEIGHT + Y1)]
+        p2 = closeness * data[at + np.uint64(WEIGHT + X2)]
+        p3 = closeness * data[at + np.uint64(WEIGHT + Y2)]
         w0, w1, w2, w3 = w0 + p0, w1 + p1, w2 + p2, w3 + p3
-        d0 += p0 * _offset(data[at + np.uint64(X1)], box[0])
-        d1 += p1 * _offset(data[at + np.uint64(Y1)], box[1])
-        d2 += p2 * _offset(data[at + np.uint64(X2)], box[2])
-        d3 += p3 * _offset(data[at + np.uint64(Y2)], box[3])
-    return w0, w1, w2, w3, d0, d1, d2, d3
+        d0, d1 = d0 + p0 * _offset(x1, box[0]), d1 + p1 * _offset(y1, box[1])
+        d2, d3 = d2 + p2 * _offset(x2, box[2]), d3 + p3 * _offset(y2, box[3])
+    return best, (w0, w1, w2, w3, d0, d1, d2, d3)
 
 
-@kernel()
-def _offset(edge: Any, origin: Any) -> Any:
-    """Strict, so that it is not multiplied out: far from the origin that would lose the vote."""
-    return edge - origin
-
-
-@kernel(_SUMS)
-def _largest(values: Any, start: int, count: int) -> Any:
-    largest = values.dtype.type(GONE)
-    for i in range(count):
-        largest = max(largest, values[np.uint64(start + i)])
-    return largest
+@kernel(_SUMS, inline=True)
+def _find(data: Any, best: Any, order: Any, top: Any) -> Any:
+    """The block and lane of the score ``top``. Among equal scores the earliest input wins."""
+    first, last = np.int32(len(best)), np.int32(0)
+    for block in range(len(best)):
+        first = min(first, _where(best[block] == top, np.int32(block), np.int32(len(best))))
+        last = max(last, _where(best[block] == top, np.int32(block), np.int32(0)))
+    never = np.int32(2**31 - 1)
+    earliest, home = never, first
+    for block in range(first, last + 1):
+        if best[block] == top:
+            place = never
+            for lane in range(LANES):
+                tied = data[np.uint64(block * BLOCK + SCORE + lane)] == top
+                key = np.int32(order[np.uint64(block * LANES + lane)] * LANES + lane)
+                place = min(place, _where(tied, key, never))
+            if place < earliest:
+                earliest, home = place, block
+    return home, earliest % LANES
 
 
 @kernel()
@@ -267,45 +290,41 @@ def _suppress_and_vote(
         real(min_score),
     )
     order, run_starts = _sort(boxes, scores, labels, real(min_score))
-    blocks = (len(order) + LANES - 1) // LANES
-    data, bounds = np.empty(blocks * BLOCK, boxes.dtype), np.empty((blocks, 4), boxes.dtype)
-    best, closeness = np.empty(blocks, boxes.dtype), np.empty(LANES, boxes.dtype)
+    entrants = run_starts[-1]
+    blocks = (entrants + LANES - 1) // LANES
+    data, bounds = np.empty(blocks * BLOCK, boxes.dtype), np.empty((4, blocks), boxes.dtype)
+    best, near = np.empty(blocks, boxes.dtype), np.empty(blocks + 1, np.int32)
+    zero, one = real(0), real(1)
     for block in range(blocks):
-        _fill_block(data, bounds, block, order, (boxes, scores, stds, labels), by_score)
-        best[block] = _largest(data, block * BLOCK + SCORE, LANES)
+        used = min(LANES, entrants - block * LANES)
+        _fill_block(data, bounds, block, order, used, (boxes, scores, stds, labels), by_score)
+        best[block] = _largest(data, block * BLOCK + SCORE, used, one)
 
-    zero = real(0)
     picks = 0
     while picks < max_num:
-        top = _largest(best, 0, blocks)
+        top = _largest(best, 0, blocks, one)
         if top < 0:
             break
-        # Among equal scores the earliest input wins.
-        index, home, home_lane = len(scores), 0, 0
-        for block in range(blocks):
-            if best[block] == top:
-                for lane in range(LANES):
-                    if (
-                        data[block * BLOCK + SCORE + lane] == top
-                        and order[block * LANES + lane] < index
-                    ):
-                        index, home, home_lane = order[block * LANES + lane], block, lane
-        data[home * BLOCK + SCORE + home_lane] = GONE
-
+        home, lane = _find(data, best, order, top)
+        index = order[home * LANES + lane]
+        data[home * BLOCK + SCORE + lane] = GONE
         box = (boxes[index, 0], boxes[index, 1], boxes[index, 2], boxes[index, 3])
-        run = labels[index] % (len(run_starts) - 1)
-        sums = (zero, zero, zero, zero, zero, zero, zero, zero)
+        run, count = labels[index] % (len(run_starts) - 1), 0
         for block in range(run_starts[run] // LANES, (run_starts[run + 1] + LANES - 1) // LANES):
-            near = (bounds[block, 0] < box[2]) & (bounds[block, 2] > box[0])
-            near &= (bounds[block, 1] < box[3]) & (bounds[block, 3] > box[1])
-            if near | (block == home):
-                best[block] = _visit_block(data, block, box, real(labels[index]), rule, closeness)
-                sums = _count_votes(data, block, box, closeness, sums)
-        for edge in range(4):
+            at = np.uint64(block)
+            meets = (bounds[0, at] < box[2]) & (bounds[2, at] > box[0])
+            meets &= (bounds[1, at] < box[3]) & (bounds[3, at] > box[1])
+            near[np.uint64(count)] = block
+            count += meets | (block == home)  # no branch, which would often be mispredicted
+        w0, w1, w2, w3, d0, d1, d2, d3 = zero, zero, zero, zero, zero, zero, zero, zero
+        for visit in range(count):
+            block = near[visit]
+            best[block], v = _visit_block(data, block, box, real(labels[index]), rule)
+            w0, w1, w2, w3 = w0 + v[0], w1 + v[1], w2 + v[2], w3 + v[3]
+            d0, d1, d2, d3 = d0 + v[4], d1 + v[5], d2 + v[6], d3 + v[7]
+        for edge, (weight, offset) in enumerate(((w0, d0), (w1, d1), (w2, d2), (w3, d3))):
             # An empty box overlaps nothing, not even itself, and stays where it is.
-            voted[picks, edge] = box[edge] + (
-                sums[4 + edge] / sums[edge] if sums[edge] > 0 else zero
-            )
+            voted[picks, edge] = box[edge] + _where(weight > 0, offset / weight, zero)
         final[picks], keep[picks] = top, index
         picks += 1
     return terms.OK, voted[:picks], final[:picks], keep[:picks]

@@ -4,6 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from detectors import build, config, variance_parameters
 from mmdet.apis import inference_detector
 from mmengine.config import Config
@@ -39,7 +40,7 @@ def exportable(cfg):
     model = build(cfg)
     for module in model.modules():  # without real statistics, all scores are alike
         module.momentum = 1
-    model(torch.randn(2, 3, 128, 128))
+    model(F.pad((torch.rand(2, 3, 200, 200) * 255 - 99) / 60, (0, 56, 0, 56)))
     model.eval()
     for parameter in variance_parameters(model).values():
         torch.nn.init.normal_(parameter, std=0.1)
