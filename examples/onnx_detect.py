@@ -17,16 +17,14 @@ def detect(session, image):
     resized = (mmcv.imrescale if about['keep_ratio'] else mmcv.imresize)(image, scale)
     boxes, scores, labels, stds = map(torch.from_numpy, session.run(None, {'image': resized}))
     back = torch.tensor(image.shape[1::-1] * 2) / torch.tensor(resized.shape[1::-1] * 2)
-    boxes, stds = boxes * back, stds * back
+    candidates = boxes * back, scores, stds * back, labels
 
-    groups = labels * (not about['class_agnostic'])
-    picks = ops.var_voting_nms(boxes, scores, stds / ops.edge_sides(boxes), groups, **about['vote'])
-    labels, stds = labels[picks.keep], stds[picks.keep]
+    boxes, scores, stds, keep = ops.vote_detections([candidates], **about['vote'])[0]
     if about['calibration']:
         stds, inner, outer = ops.Calibration(**about['calibration']).apply(
-            picks.boxes, stds, labels
+            boxes, stds, labels[keep]
         )
-    return picks.boxes, picks.scores, labels, stds
+    return boxes, scores, labels[keep], stds
 
 
 if __name__ == '__main__':

@@ -3,6 +3,7 @@
 import math
 
 import torch
+from torchvision.ops import box_iou
 
 
 def iou(a, b):
@@ -74,3 +75,9 @@ def candidates(count, classes, seed=0, per_object=12, dtype=torch.float32):
         0.2 + uniform(count, 4),
         (classes * uniform(objects)).long()[owner],
     )
+
+
+def slow_spreads(boxes, scores, labels, keep, min_score=1e-3):
+    entrants = (scores >= min_score) & (labels[keep, None] == labels)
+    weights = (box_iou(boxes[keep], boxes) ** 8 * entrants)[..., None]
+    return ((weights * (boxes - boxes[keep, None]) ** 2).sum(1) / weights.sum(1)).sqrt()

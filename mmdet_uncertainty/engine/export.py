@@ -21,8 +21,9 @@ from ..files import replacing
 from ..models import UnitBoxHead
 from ..models.variance import VoteSettings
 from ..models.variance.dense import DenseVariance
-from ..models.variance.vote import NO_VOTE, as_voting
+from ..models.variance.vote import as_voting
 from ..ops.boxes import clip_to_image
+from ..ops.voting_terms import NO_VOTE
 from .loading import innermost
 
 # A trace follows one path through Python, and that must be the path with candidates on it. So we
@@ -121,7 +122,6 @@ def _about(model: Any, resize: Any, calibration: Any) -> dict[str, Any]:
         categories=model.categories,
         scale=resize.get('scale') or resize.get('scale_factor') or 1.0,
         keep_ratio=resize.get('keep_ratio', not resize),
-        class_agnostic=vote.pop('class_agnostic'),
         vote=vote,
         calibration=calibration and vars(calibration),
     )

@@ -15,7 +15,8 @@ from ..evaluation.matching import MIN_SCORE
 from ..evaluation.summary import summarise
 from ..files import write_json, write_text
 from ..models.variance import CALIBRATION_KEY, VoteSettings, final_head, voting_owners
-from ..models.variance.vote import NO_VOTE, as_voting
+from ..models.variance.vote import as_voting
+from ..ops.voting_terms import NO_VOTE
 from ..visualization.report import write_report
 from . import run_config
 from .calibrating import calibrate

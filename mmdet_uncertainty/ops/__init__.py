@@ -3,7 +3,7 @@
 from .boxes import edge_sides
 from .calibration import Calibration
 from .losses import iou_loss, kl_loss
-from .voting import var_voting_nms, var_voting_nms_batch
+from .voting import var_voting_nms, var_voting_nms_batch, vote_detections
 from .voting_terms import VotedBoxes
 
 __all__ = [
@@ -14,4 +14,5 @@ __all__ = [
     'kl_loss',
     'var_voting_nms',
     'var_voting_nms_batch',
+    'vote_detections',
 ]

@@ -10,7 +10,10 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
-from .voting_terms import MAX_CANDIDATES, METHODS, Rule, VotedBoxes
+from .boxes import edge_sides
+from .voting_terms import MAX_CANDIDATES, METHODS, NO_VOTE, Picks, Rule, VotedBoxes
+
+_SPREAD_WEIGHT = 2**0.5  # chosen on held-out training images, for three detectors
 
 
 def check_vote_settings(
@@ -69,7 +72,7 @@ def var_voting_nms_batch(
     min_score: float = 1e-3,
     max_num: int | None = -1,
     weight_by_score: bool = False,
-) -> list[VotedBoxes]:
+) -> list[Picks]:
     """:func:`var_voting_nms` for each image's ``(boxes, scores, stds, labels)``.
 
     On a GPU the whole batch takes two kernels, and the host waits once, for the numbers of picks.
@@ -122,4 +125,33 @@ def var_voting_nms(
     >>> picks.boxes[0, 0], picks.scores
     (tensor(4.3374), tensor([0.9000, 0.2097]))
     """
-    return var_voting_nms_batch([(boxes, scores, stds, labels)], **options)[0]
+    return VotedBoxes(*var_voting_nms_batch([(boxes, scores, stds, labels)], **options)[0][:3])
+
+
+def vote_detections(
+    images: Sequence[Sequence[Tensor]], *, class_agnostic: bool = False, **options: Any
+) -> list[tuple[Tensor, Tensor, Tensor, Tensor]]:
+    """The vote as a head runs it, with σ in pixels both in and out.
+
+    A pick's σ is its own, widened where its neighbours disagree: ``σ² + 2 · spread²``.
+
+    Args:
+        images: each image's ``(boxes, scores, stds, labels)``.
+        class_agnostic: let all classes suppress, and vote for, each other.
+        options: as for :func:`var_voting_nms`.
+
+    Returns:
+        Each image's ``(boxes, scores, stds, keep)``.
+    """
+    # In pixels, σ would favour small candidates and shrink every box.
+    relative = [
+        (boxes, scores, stds / edge_sides(boxes), labels * 0 if class_agnostic else labels)
+        for boxes, scores, stds, labels in images
+    ]
+    results = []
+    for image, picks in zip(images, var_voting_nms_batch(relative, **options)):
+        stds = image[2][picks.keep]
+        if options.get('sigma_t') != NO_VOTE:
+            stds = torch.hypot(stds, _SPREAD_WEIGHT * picks.spreads)
+        results.append((picks.boxes, picks.scores, stds, picks.keep))
+    return results

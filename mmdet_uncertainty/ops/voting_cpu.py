@@ -206,14 +206,15 @@ def _offset(edge: Any, origin: Any) -> Any:
 def _visit_block(data: Any, block: int, box: Any, label: Any, rule: Any) -> Any:
     """Decay one block's scores against ``box``, and return the best that remains.
 
-    Also returns its votes: the four edges' weights, and their weighted offsets from ``box``.
+    Also returns four sums for each edge: the votes' weights and weighted offsets from ``box``, and
+    the spread's weights and weighted squares.
     """
     method, threshold, per_sigma, per_sigma_t, min_score = rule
     real = data.dtype.type
     zero, one = real(0), real(1)
     base = np.uint64(block * BLOCK)
     best = real(GONE)
-    w0, w1, w2, w3, d0, d1, d2, d3 = zero, zero, zero, zero, zero, zero, zero, zero
+    w0 = w1 = w2 = w3 = d0 = d1 = d2 = d3 = near = q0 = q1 = q2 = q3 = zero
     for lane in range(LANES):
         at = base + np.uint64(lane)
         x1, y1 = data[at + np.uint64(X1)], data[at + np.uint64(Y1)]
@@ -233,9 +234,15 @@ def _visit_block(data: Any, block: int, box: Any, label: Any, rule: Any) -> Any:
         p2 = closeness * data[at + np.uint64(WEIGHT + X2)]
         p3 = closeness * data[at + np.uint64(WEIGHT + Y2)]
         w0, w1, w2, w3 = w0 + p0, w1 + p1, w2 + p2, w3 + p3
-        d0, d1 = d0 + p0 * _offset(x1, box[0]), d1 + p1 * _offset(y1, box[1])
-        d2, d3 = d2 + p2 * _offset(x2, box[2]), d3 + p3 * _offset(y2, box[3])
-    return best, (w0, w1, w2, w3, d0, d1, d2, d3)
+        e0, e1 = _offset(x1, box[0]), _offset(y1, box[1])
+        e2, e3 = _offset(x2, box[2]), _offset(y2, box[3])
+        d0, d1, d2, d3 = d0 + p0 * e0, d1 + p1 * e1, d2 + p2 * e2, d3 + p3 * e3
+        share = iou * iou * iou * iou
+        share *= share
+        near += share
+        q0, q1 = q0 + share * e0 * e0, q1 + share * e1 * e1
+        q2, q3 = q2 + share * e2 * e2, q3 + share * e3 * e3
+    return best, (w0, w1, w2, w3, d0, d1, d2, d3, near, near, near, near, q0, q1, q2, q3)
 
 
 @kernel(_SUMS, inline=True)
@@ -273,14 +280,14 @@ def _suppress_and_vote(
     max_num: int,
     by_score: bool,
 ) -> Any:
-    """See ``var_voting_nms``. Returns a fault code, and the picks' boxes, scores and indices."""
+    """See ``var_voting_nms``. Returns a fault code, and the fields of ``Picks``."""
     real = boxes.dtype.type
     max_num = min(max_num, len(scores))
     voted, final = np.empty((max_num, 4), boxes.dtype), np.empty(max_num, boxes.dtype)
-    keep = np.empty(max_num, np.int64)
+    keep, spreads = np.empty(max_num, np.int64), np.empty_like(voted)
     fault = _first_fault(boxes, scores, stds, labels)
     if fault != terms.OK or max_num == 0:
-        return fault, voted[:0], final[:0], keep[:0]
+        return fault, voted[:0], final[:0], keep[:0], spreads[:0]
 
     rule = (
         np.int32(method),
@@ -294,7 +301,7 @@ def _suppress_and_vote(
     blocks = (entrants + LANES - 1) // LANES
     data, bounds = np.empty(blocks * BLOCK, boxes.dtype), np.empty((4, blocks), boxes.dtype)
     best, near = np.empty(blocks, boxes.dtype), np.empty(blocks + 1, np.int32)
-    zero, one = real(0), real(1)
+    zero, one, sums = real(0), real(1), np.empty(16, boxes.dtype)
     for block in range(blocks):
         used = min(LANES, entrants - block * LANES)
         _fill_block(data, bounds, block, order, used, (boxes, scores, stds, labels), by_score)
@@ -316,18 +323,20 @@ def _suppress_and_vote(
             meets &= (bounds[1, at] < box[3]) & (bounds[3, at] > box[1])
             near[np.uint64(count)] = block
             count += meets | (block == home)  # no branch, which would often be mispredicted
-        w0, w1, w2, w3, d0, d1, d2, d3 = zero, zero, zero, zero, zero, zero, zero, zero
+        sums[:] = 0
         for visit in range(count):
             block = near[visit]
-            best[block], v = _visit_block(data, block, box, real(labels[index]), rule)
-            w0, w1, w2, w3 = w0 + v[0], w1 + v[1], w2 + v[2], w3 + v[3]
-            d0, d1, d2, d3 = d0 + v[4], d1 + v[5], d2 + v[6], d3 + v[7]
-        for edge, (weight, offset) in enumerate(((w0, d0), (w1, d1), (w2, d2), (w3, d3))):
+            best[block], parts = _visit_block(data, block, box, real(labels[index]), rule)
+            for part in range(16):
+                sums[part] += parts[part]
+        for edge in range(4):
             # An empty box overlaps nothing, not even itself, and stays where it is.
-            voted[picks, edge] = box[edge] + _where(weight > 0, offset / weight, zero)
+            shift = _where(sums[edge] > 0, sums[4 + edge] / sums[edge], zero)
+            voted[picks, edge] = box[edge] + shift
+            spreads[picks, edge] = math.sqrt(sums[12 + edge] / max(sums[8 + edge], one))
         final[picks], keep[picks] = top, index
         picks += 1
-    return terms.OK, voted[:picks], final[:picks], keep[:picks]
+    return terms.OK, voted[:picks], final[:picks], keep[:picks], spreads[:picks]
 
 
 def _as_array(tensor: Tensor, dtype: torch.dtype) -> Any:
@@ -336,7 +345,7 @@ def _as_array(tensor: Tensor, dtype: torch.dtype) -> Any:
     return tensor.contiguous().numpy(force=True)
 
 
-def vote_batch(images: Sequence[Sequence[Tensor]], rule: terms.Rule) -> list[terms.VotedBoxes]:
+def vote_batch(images: Sequence[Sequence[Tensor]], rule: terms.Rule) -> list[terms.Picks]:
     """Tensors on any other device make the round trip."""
     batch = []
     for boxes, scores, stds, labels in images:
@@ -346,7 +355,5 @@ def vote_batch(images: Sequence[Sequence[Tensor]], rule: terms.Rule) -> list[ter
         if fault:
             raise terms.fault_error(fault)
         picks = map(torch.from_numpy, arrays)
-        batch.append(
-            terms.VotedBoxes(*picks if boxes.is_cpu else (p.to(boxes.device) for p in picks))
-        )
+        batch.append(terms.Picks(*picks if boxes.is_cpu else (p.to(boxes.device) for p in picks)))
     return batch

@@ -76,7 +76,17 @@ def _suppress(  # type: ignore[no-untyped-def]
 
 @triton.jit(do_not_specialize=['max_num'])
 def _vote(  # type: ignore[no-untyped-def]
-    boxes, labels, weights, starts, keep, counts, voted, max_num, per_sigma_t, BLOCK: tl.constexpr
+    boxes,
+    labels,
+    weights,
+    starts,
+    keep,
+    counts,
+    voted,
+    spreads,
+    max_num,
+    per_sigma_t,
+    BLOCK: tl.constexpr,
 ):
     slot = tl.program_id(0)
     image = slot // max_num
@@ -85,6 +95,7 @@ def _vote(  # type: ignore[no-untyped-def]
         pick, edges = first + tl.load(keep + slot).to(tl.int32), tl.arange(0, 4)
         own = tl.load(boxes + 4 * pick + edges)
         totals, offsets = tl.zeros([BLOCK, 4], tl.float32), tl.zeros([BLOCK, 4], tl.float32)
+        shares, squares = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK, 4], tl.float32)
         while first < end:
             at = first + tl.arange(0, BLOCK)
             iou = _iou(boxes, labels, pick, at, at < end)
@@ -92,8 +103,14 @@ def _vote(  # type: ignore[no-untyped-def]
             closeness = tl.exp(-(1 - iou) * (1 - iou) * per_sigma_t)
             weight = closeness[:, None] * tl.load(weights + cells, votes, 0.0)
             totals += weight
-            offsets += weight * (tl.load(boxes + cells, votes, 0.0) - own[None, :])
+            offset = tl.load(boxes + cells, votes, 0.0) - own[None, :]
+            offsets += weight * offset
+            share = iou * iou * iou * iou
+            shares += share * share
+            squares += (share * share)[:, None] * offset * offset
             first += BLOCK
+        spread = tl.sqrt(tl.sum(squares, 0) / tl.maximum(tl.sum(shares, 0), 1.0))
+        tl.store(spreads + 4 * slot + edges, spread)
         total = tl.sum(totals, 0)
         # An empty box overlaps nothing, not even itself, and stays where it is.
         tl.store(
@@ -113,23 +130,23 @@ def _faults(boxes: Tensor, scores: Tensor, stds: Tensor, labels: Tensor) -> Tens
 
 
 @torch.no_grad()
-def vote_batch(images: Sequence[Sequence[Tensor]], rule: terms.Rule) -> list[terms.VotedBoxes]:
+def vote_batch(images: Sequence[Sequence[Tensor]], rule: terms.Rule) -> list[terms.Picks]:
     """No input value is ever an address, so bad ones can be reported after the kernels have run."""
     device, sizes = images[0][0].device, [len(image[0]) for image in images]
     *reals, labels = (torch.cat(field).to(device).contiguous() for field in zip(*images))
     boxes, scores, stds = (field.float() for field in reals)
-    labels = labels.long()
+    faults = _faults(boxes, scores, stds, labels.long())
+    labels = labels.long().masked_fill(scores < rule.min_score, -2)  # these meet no pick
     starts = torch.tensor([0, *itertools.accumulate(sizes)], dtype=torch.int32).to(
         device, non_blocking=True
     )
     shape = len(images), min(rule.max_num, max(sizes))
     voted, final, keep = boxes.new_empty(*shape, 4), boxes.new_empty(shape), labels.new_empty(shape)
-    counts = starts.new_zeros(len(images))
+    spreads, counts = torch.empty_like(voted), starts.new_zeros(len(images))
 
-    trust = scores.clamp(terms.MIN_TRUST, terms.MAX_TRUST) if rule.by_score else 1
-    weights = ((scores >= rule.min_score) * trust)[:, None] / stds.clamp(
-        terms.MIN_STD, terms.MAX_STD
-    ) ** 2
+    weights = stds.clamp(terms.MIN_STD, terms.MAX_STD) ** -2
+    if rule.by_score:
+        weights *= scores.clamp(terms.MIN_TRUST, terms.MAX_TRUST)[:, None]
     if keep.numel():
         with torch.cuda.device_of(boxes):
             _suppress[(len(images),)](
@@ -138,14 +155,14 @@ def vote_batch(images: Sequence[Sequence[Tensor]], rule: terms.Rule) -> list[ter
                 METHOD=rule.method, BLOCK=2048, num_warps=16,
             )  # fmt: skip
             _vote[(keep.numel(),)](
-                boxes, labels, weights, starts, keep, counts, voted, shape[1], rule.per_sigma_t,
+                boxes, labels, weights, starts, keep, counts, voted, spreads, shape[1], rule.per_sigma_t,
                 BLOCK=512,
             )  # fmt: skip
 
-    outcome = torch.cat([_faults(boxes, scores, stds, labels), counts]).tolist()
+    outcome = torch.cat([faults, counts]).tolist()
     if any(outcome[:4]):
         raise terms.fault_error(terms.BAD_BOX + outcome.index(1))
     return [
-        terms.VotedBoxes(voted[image, :count], final[image, :count], keep[image, :count])
+        terms.Picks(*(part[image, :count] for part in (voted, final, keep, spreads)))
         for image, count in enumerate(outcome[4:])
     ]

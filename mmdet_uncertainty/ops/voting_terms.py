@@ -8,6 +8,8 @@ from ..errors import InputError
 
 METHODS = ('hard', 'linear', 'gaussian')
 HARD, LINEAR, GAUSSIAN = range(3)
+NO_VOTE = 1e-30
+"""A ``sigma_t`` at which every box stays where it is, and keeps its own σ."""
 MAX_CANDIDATES = 10_000_000
 MAX_LABEL = 2**24  # float32 holds every whole number up to here
 MAX_COORDINATE = 1e12
@@ -49,3 +51,13 @@ class VotedBoxes(NamedTuple):
     """``(K,)``, after soft suppression."""
     keep: Tensor
     """``(K,)`` indices into the input."""
+
+
+class Picks(NamedTuple):
+    """``VotedBoxes``, and how far the neighbours disagree with each pick."""
+
+    boxes: Tensor
+    scores: Tensor
+    keep: Tensor
+    spreads: Tensor
+    """``(K, 4)``: the root mean square of their edges' offsets from it, weighted by ``IoU⁸``."""

@@ -150,7 +150,11 @@ def test_the_vote_weighs_sigma_relative_to_size():
     )
     voted = VoteSettings(sigma_t=1e9).vote([found])[0]
     assert voted.bboxes[0, 2].item() == pytest.approx(90)
-    assert torch.equal(voted.bbox_stds, stds)
+    # The other box, at an IoU of 0.8, disagrees by 20 px on x2 alone.
+    spread_squared = 0.8**8 * 20**2 / (1 + 0.8**8)
+    assert voted.bbox_stds[0].tolist() == pytest.approx(
+        [10, 10, (100 + 2 * spread_squared) ** 0.5, 10]
+    )
 
 
 @pytest.mark.parametrize('family', ['faster', 'atss'])
@@ -185,6 +189,13 @@ def test_voting_without_a_variance_is_refused():
 def test_a_head_that_cannot_be_served_is_refused_by_name():
     with pytest.raises(InputError, match='RPNHead'):
         MODELS.build(dict(type='RPNHead', in_channels=4, loss_bbox=dict(type='KLLoss')))
+
+
+def test_an_roi_head_that_reaches_into_its_loss_is_refused():
+    cfg = config('faster')
+    cfg.roi_head.type = 'DynamicRoIHead'
+    with pytest.raises(InputError, match='cannot serve DynamicRoIHead'):
+        build(cfg)
 
 
 def test_users_can_add_a_head():
@@ -265,7 +276,11 @@ def test_tta_swaps_left_and_right_and_votes():
         )
     merged = model.merge_preds([views])[0].pred_instances
     assert merged.bboxes[0].tolist() == pytest.approx([12, 0, 50, 40], abs=1e-3)
-    assert merged.bbox_stds[0].tolist() == pytest.approx([0.01, 1, 1, 1]) and len(merged) == 1
+    # The views disagree on x1 by 2 px at an IoU of 0.95, which widens its σ of 0.01.
+    assert (
+        merged.bbox_stds[0].tolist() == pytest.approx([1.7866, 1, 1, 1], abs=1e-3)
+        and len(merged) == 1
+    )
 
 
 @pytest.mark.parametrize('family', ['faster', 'retinanet', 'fcos'])

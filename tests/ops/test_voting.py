@@ -5,10 +5,10 @@ import pytest
 import torch
 import torchvision
 from mmcv.ops import batched_nms
-from oracles import candidates, slow_vote
+from oracles import candidates, slow_spreads, slow_vote
 
 from mmdet_uncertainty import InputError
-from mmdet_uncertainty.ops import var_voting_nms
+from mmdet_uncertainty.ops import var_voting_nms, var_voting_nms_batch
 
 METHODS = ['hard', 'linear', 'gaussian']
 PAIR = torch.tensor([[0.0, 0, 100, 100], [10, 0, 110, 100]]), torch.tensor([0.9, 0.8])
@@ -54,6 +54,15 @@ def test_agrees_with_the_oracle(method, count, classes, options):
     torch.testing.assert_close(
         picks.boxes, torch.tensor([box for box, _, _ in expected]).view(-1, 4)
     )
+
+
+def test_spreads():
+    images = [candidates(count, 2, seed=count) for count in (150, 0, 7)]
+    for (boxes, scores, _, labels), picks in zip(
+        images, var_voting_nms_batch(images, min_score=0.2)
+    ):
+        expected = slow_spreads(boxes, scores, labels, picks.keep, min_score=0.2)
+        torch.testing.assert_close(picks.spreads, expected, atol=1e-4, rtol=1e-4)
 
 
 def test_without_a_vote_it_is_hard_nms():

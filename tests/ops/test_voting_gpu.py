@@ -7,7 +7,7 @@ import sys
 
 import pytest
 import torch
-from oracles import candidates, slow_vote
+from oracles import candidates, slow_spreads, slow_vote
 
 from mmdet_uncertainty import InputError
 from mmdet_uncertainty.ops import var_voting_nms, var_voting_nms_batch, voting
@@ -39,6 +39,8 @@ def test_a_batch_agrees_with_the_oracle(on_gpu, method, counts, options):
         assert picks.scores.tolist() == pytest.approx([score for _, score, _ in expected], abs=1e-5)
         boxes = torch.tensor([box for box, _, _ in expected]).view(-1, 4)
         torch.testing.assert_close(picks.boxes.cpu(), boxes)
+        spreads = slow_spreads(*image[:2], image[3], picks.keep.cpu(), options.get('min_score', 0))
+        torch.testing.assert_close(picks.spreads.cpu(), spreads, atol=1e-4, rtol=1e-4)
 
 
 def test_ties_empty_boxes_and_extreme_stds(on_gpu):

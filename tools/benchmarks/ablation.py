@@ -19,8 +19,8 @@ from mmdet_uncertainty.engine.loading import load_detector, model_files
 from mmdet_uncertainty.engine.tuning import cache_candidates, precision_after, tune_vote
 from mmdet_uncertainty.evaluation.precision import resampled_weights
 from mmdet_uncertainty.models.variance import VoteSettings
-from mmdet_uncertainty.models.variance.vote import NO_VOTE
 from mmdet_uncertainty.ops import edge_sides
+from mmdet_uncertainty.ops.voting_terms import NO_VOTE
 
 # Data, detector, config, seeds. A dense head's default objective is 'beside'.
 STUDIES = (

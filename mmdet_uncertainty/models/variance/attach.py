@@ -14,10 +14,10 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from ..losses import IoULoss, KLLoss
 from ..task_modules.corner_coder import CornerBBoxCoder, refuse_other_coder
 from .detector import DetectorWithStds
-from .families import adapt_head, adapt_roi_head, decode_for_iou_loss
+from .families import adapt_head, check_roi_head, decode_for_iou_loss
 from .head import VarianceHead
 from .mixin import mix_in
-from .roi import RoIVariance
+from .roi import RoIHeadWithStds, RoIVariance
 from .tta import VotingViews
 from .vote import check_voting
 
@@ -31,6 +31,8 @@ def on_registration(parent: nn.Module, name: str, child: nn.Module | None) -> No
         decode_for_iou_loss(parent, name)
     elif isinstance(parent, RoIVariance) and name == 'fc_reg':
         parent.grow_variance(child)
+    elif isinstance(parent, BaseRoIHead) and isinstance(child, VarianceHead):
+        check_roi_head(parent)
     elif isinstance(parent, DetTTAModel) and isinstance(child, DetectorWithStds):
         mix_in(parent, VotingViews)
     elif (
@@ -40,7 +42,7 @@ def on_registration(parent: nn.Module, name: str, child: nn.Module | None) -> No
         if has_variance:
             mix_in(parent, DetectorWithStds)
             if isinstance(child, BaseRoIHead):
-                adapt_roi_head(child)
+                mix_in(child, RoIHeadWithStds)
         check_voting(child)
     if isinstance(child, KLLoss | CornerBBoxCoder):
         parent._register_load_state_dict_pre_hook(refuse_other_coder, with_module=True)

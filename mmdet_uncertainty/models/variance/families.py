@@ -24,7 +24,7 @@ from .dense_families import (
 from .detr import DETRVariance
 from .head import VarianceHead
 from .mixin import mix_in
-from .roi import RoIHeadWithStds, RoIVariance
+from .roi import RoIVariance
 from .ssd import SSDHeadWithLoss
 
 
@@ -150,10 +150,9 @@ def adapt_head(head: Any, attribute: str, loss: KLLoss) -> None:
     print_log(f'KLLoss on {name}: objective {loss.objective!r}{beside}', 'current')
 
 
-def adapt_roi_head(roi_head: nn.Module) -> None:
+def check_roi_head(roi_head: nn.Module) -> None:
     if isinstance(roi_head, _REFUSED_ROI_HEADS):
         raise InputError(f'KLLoss cannot serve {type(roi_head).__name__}. Keep its stock loss.')
-    mix_in(roi_head, RoIHeadWithStds)
 
 
 def decode_for_iou_loss(head: Any, attribute: str) -> None:

@@ -21,7 +21,7 @@ _NO_BORDER = dict(img_shape=(float('inf'), float('inf')))
 class RoIVariance(VarianceHead):
     """For ``BBoxHead`` and its subclasses. As in the paper, σ is over the proposal's side."""
 
-    objectives = ('paper', 'tempered', 'beside')
+    objectives = ('tempered', 'paper', 'beside')
     kl_weight = 0.5
     bbox_coder: Any
     loss_cls: Any

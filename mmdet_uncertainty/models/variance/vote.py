@@ -5,7 +5,6 @@ import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import torch
 from mmdet.models import BaseDetector, BaseRoIHead
 from mmengine.config import ConfigDict
 from mmengine.structures import InstanceData
@@ -14,11 +13,10 @@ from torch import nn
 from ... import ops
 from ...errors import InputError, reject_unknown
 from ...ops.voting import check_vote_settings
+from ...ops.voting_terms import NO_VOTE
 from .head import VarianceHead
 
 NMS_TYPE = 'VarVotingNMS'
-NO_VOTE = 1e-30
-"""A ``sigma_t`` at which every box stays where it is."""
 # The replaced NMS's keys that have no meaning here.
 _LEFTOVER_KEYS = ('type', 'split_thr', 'offset', '_scope_')
 _ALIASES = dict(iou_thr='iou_threshold', score_threshold='min_score')
@@ -65,18 +63,12 @@ class VoteSettings:
 
     def vote(self, batch: Sequence[InstanceData]) -> list[InstanceData]:
         """Suppress and vote on each image's ``bboxes``, ``scores``, ``labels``, ``bbox_stds``."""
-        options = dict(vars(self))
-        one_class = options.pop('class_agnostic')
-        images = []
-        for found in batch:
-            # In pixels, σ would favour small candidates and shrink every box.
-            relative = found.bbox_stds / ops.edge_sides(found.bboxes)
-            labels = torch.zeros_like(found.labels) if one_class else found.labels
-            images.append((found.bboxes, found.scores, relative, labels))
+        images = [(found.bboxes, found.scores, found.bbox_stds, found.labels) for found in batch]
         results = []
-        for found, picks in zip(batch, ops.var_voting_nms_batch(images, **options)):
-            results.append(found[picks.keep])
-            results[-1].bboxes, results[-1].scores = picks.boxes, picks.scores
+        for found, (*voted, keep) in zip(batch, ops.vote_detections(images, **vars(self))):
+            picked = found[keep]
+            picked.bboxes, picked.scores, picked.bbox_stds = voted
+            results.append(picked)
         return results
 
 
