@@ -115,7 +115,7 @@ def survey(name: str) -> dict[str, Any]:
     try:
         head = final_head_cfg(detector)
     except InputError:
-        return dict(outcome='no box loss', head=detector.type)
+        return dict(outcome='no box loss', head=detector.get('type', model.type))
     if 'language_model' in model:
         return dict(outcome='needs a download', head=head.type)
     if 'loss_bbox' not in head and head.type != 'SSDHead':
