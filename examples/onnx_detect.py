@@ -6,6 +6,8 @@ import sys
 import mmcv
 import onnxruntime
 import torch
+from mmcv.transforms import Compose
+from mmengine.registry import init_default_scope
 
 from mmdet_uncertainty import ops
 
@@ -13,11 +15,15 @@ from mmdet_uncertainty import ops
 def detect(session, image):
     """A BGR image to xyxy boxes, scores, labels and σ, in its own pixels."""
     about = json.loads(session.get_modelmeta().custom_metadata_map['mmdet_uncertainty'])
-    scale = tuple(about['scale']) if isinstance(about['scale'], list) else about['scale']
-    resized = (mmcv.imrescale if about['keep_ratio'] else mmcv.imresize)(image, scale)
-    boxes, scores, labels, stds = map(torch.from_numpy, session.run(None, {'image': resized}))
-    back = torch.tensor(image.shape[1::-1] * 2) / torch.tensor(resized.shape[1::-1] * 2)
-    candidates = boxes * back, scores, stds * back, labels
+    steps = [
+        {k: tuple(v) if isinstance(v, list) else v for k, v in s.items()} for s in about['pipeline']
+    ]
+    resized = Compose(steps)(dict(img=image))
+    boxes, scores, labels, stds = map(
+        torch.from_numpy, session.run(None, {'image': resized['img']})
+    )
+    scale = torch.tensor(resized['scale_factor'] * 2)
+    candidates = boxes / scale, scores, stds / scale, labels
 
     boxes, scores, stds, keep = ops.vote_detections([candidates], **about['vote'])[0]
     if about['calibration']:
@@ -28,6 +34,7 @@ def detect(session, image):
 
 
 if __name__ == '__main__':
+    init_default_scope('mmdet')
     found = detect(onnxruntime.InferenceSession(sys.argv[1]), mmcv.imread(sys.argv[2]))
     for box, score, label, std in zip(*(field.tolist() for field in found)):
         print(json.dumps(dict(box=box, score=score, label=label, std=std)))

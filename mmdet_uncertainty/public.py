@@ -3,7 +3,7 @@
 from . import compat  # noqa: F401  # isort: skip  (first: the rest imports mmcv.ops)
 from . import ops
 from .datasets.face_datasets import FDDBDataset, WiderFaceTextDataset
-from .datasets.transforms import CropAroundObject
+from .datasets.transforms import CappedZoom, CropAroundObject
 from .engine.precision import BFloat16OptimWrapper
 from .engine.voting_hook import VarVotingNMS
 from .evaluation.metrics import CocoMetricWithStds, FDDBMetric, UncertaintyMetric, WiderFaceMetric
@@ -13,6 +13,7 @@ from .visualization.visualizer import UncertaintyVisualizer
 __all__ = [
     'VGG16',
     'BFloat16OptimWrapper',
+    'CappedZoom',
     'CocoMetricWithStds',
     'CornerBBoxCoder',
     'CropAroundObject',

@@ -134,7 +134,9 @@ def batch(empty=False):
 
 def losses(model, images, samples):
     for truth in (s.gt_instances for s in samples if getattr(model, 'with_mask', False)):
-        truth.masks = BitmapMasks(np.ones((len(truth), *SIZE), np.uint8), *SIZE)
+        truth.masks = BitmapMasks(
+            np.ones((len(truth), *images.shape[2:]), np.uint8), *images.shape[2:]
+        )
     return model(images, samples, mode='loss')
 
 

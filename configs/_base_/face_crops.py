@@ -11,7 +11,7 @@ train_pipeline = [
 ]
 test_pipeline = [
     dict(type='LoadImageFromFile'),
-    dict(type='Resize', scale_factor=1.25, keep_ratio=True),
+    dict(type='CappedZoom', scale_factor=1.25, max_side=4096),
     dict(type='PackDetInputs'),
 ]
 train_dataloader = dict(dataset=dict(metainfo=metainfo, pipeline=train_pipeline))

@@ -1,5 +1,6 @@
 # UnitBox beyond the paper, for faces and other small objects: a ResNet-18 with a two-level
-# pyramid, dense decoding, and error bars with voting. Images keep their own size, times 1.5.
+# pyramid, dense decoding, and error bars with voting. Images keep their own size, times 1.5,
+# up to a longer side of 4,096 px.
 _base_ = '../_base_/face_crops.py'
 
 model = dict(
@@ -51,7 +52,7 @@ train_pipeline = [
 ]
 test_pipeline = [
     dict(type='LoadImageFromFile'),
-    dict(type='Resize', scale_factor=1.5, keep_ratio=True),
+    dict(type='CappedZoom', scale_factor=1.5, max_side=4096),
     dict(type='PackDetInputs'),
 ]
 train_dataloader = dict(dataset=dict(pipeline=train_pipeline))

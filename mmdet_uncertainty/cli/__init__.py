@@ -11,6 +11,7 @@ from .common import quiet_mmdet
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    sys.stdout.reconfigure(errors='replace')  # type: ignore[union-attr]  # not every locale has σ
     parser = argparse.ArgumentParser(
         prog='mmdet-uncertainty', description='Detectors whose boxes carry error bars.'
     )

@@ -21,6 +21,8 @@ def _is_filler(line: str) -> bool:
 def read_face_list(path: Path, widths: Sequence[int]) -> dict[str, np.ndarray]:
     """Image name to its ``(N, width)`` numbers. ``widths`` are the row lengths to accept."""
     lines = read_lines(path)
+    if not lines:
+        raise InputError(f'{path} is empty. Get a whole copy, or remove it.')
     entries: dict[str, np.ndarray] = {}
     at = 0
 

@@ -47,7 +47,9 @@ def image_size(path: Path) -> tuple[int, int]:
         raise too_large from None
     except FileNotFoundError:
         raise InputError(f'There is no image {path}. Restore it, or correct its name.') from None
-    except OSError:
+    except InputError:
+        raise
+    except (OSError, ValueError):
         raise InputError(f'{path} is not a readable image. Replace or remove it.') from None
     return (height, width) if turned else (width, height)
 

@@ -1,4 +1,4 @@
-"""Training crops for small objects."""
+"""Crops and zooms for small objects."""
 
 import math
 from collections.abc import Sequence
@@ -7,6 +7,7 @@ from typing import Any
 import cv2
 import numpy as np
 from mmcv.transforms import BaseTransform
+from mmdet.datasets.transforms import Resize
 from mmdet.registry import TRANSFORMS
 from mmdet.structures.bbox import autocast_box_type
 
@@ -70,3 +71,17 @@ class CropAroundObject(BaseTransform):
         results['gt_bboxes_labels'] = results['gt_bboxes_labels'][kept]
         results['gt_ignore_flags'] = (ignored | (visible < self.min_visible))[kept]
         return results
+
+
+@TRANSFORMS.register_module()
+class CappedZoom(BaseTransform):
+    """Resize by ``scale_factor``, but to a longer side of at most ``max_side`` pixels."""
+
+    def __init__(self, scale_factor: float, max_side: int = 4096) -> None:
+        self._longest_zoomed = max_side / scale_factor
+        self._zoom = Resize(scale_factor=float(scale_factor), keep_ratio=True)
+        self._fit = Resize(scale=(max_side, max_side), keep_ratio=True)
+
+    def transform(self, results: dict[str, Any]) -> dict[str, Any]:
+        fits = max(results['img'].shape[:2]) <= self._longest_zoomed
+        return (self._zoom if fits else self._fit)(results)

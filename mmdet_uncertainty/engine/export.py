@@ -24,7 +24,7 @@ from ..models.variance.dense import DenseVariance
 from ..models.variance.vote import as_voting
 from ..ops.boxes import clip_to_image
 from ..ops.voting_terms import NO_VOTE
-from .loading import innermost
+from .predicting import image_steps
 
 # A trace follows one path through Python, and that must be the path with candidates on it. So we
 # trace with a threshold that everything passes, and write the real one into the graph afterwards.
@@ -113,15 +113,14 @@ def _agrees(module: _Candidates, graph: bytes) -> bool:
     return bool((nearest < 0.01).float().mean() > 0.8)
 
 
-def _about(model: Any, resize: Any, calibration: Any) -> dict[str, Any]:
+def _about(model: Any, steps: list[Any], calibration: Any) -> dict[str, Any]:
     test_cfg = model.bbox_head.test_cfg
     settings: Any = VoteSettings.from_test_cfg(test_cfg)
     vote = dict(vars(settings or VoteSettings.from_test_cfg(as_voting(test_cfg, sigma_t=NO_VOTE))))
     return dict(
         format_version=1,
         categories=model.categories,
-        scale=resize.get('scale') or resize.get('scale_factor') or 1.0,
-        keep_ratio=resize.get('keep_ratio', not resize),
+        pipeline=steps,
         vote=vote,
         calibration=calibration and vars(calibration),
     )
@@ -147,11 +146,10 @@ def export_onnx(model: Any, path: Path, say: Callable[[str], None]) -> None:
     if head.test_cfg.get('decoding') == 'ellipse':
         say('ONNX cannot fit ellipses: the file decodes densely, and its σ is raw.')
         calibration = None
-    steps = {step.type: step for step in innermost(model.cfg.test_dataloader.dataset).pipeline}
+    steps = image_steps(model.cfg)[:-1]
     # A pipeline that pads does so for a network that cannot take just any size.
-    module = _Candidates(
-        model, max(model.data_preprocessor.pad_size_divisor, 32 * ('Pad' in steps))
-    )
+    pads = any(step['type'] == 'Pad' for step in steps)
+    module = _Candidates(model, max(model.data_preprocessor.pad_size_divisor, 32 * pads))
     refusal = f'{type(head).__name__} cannot be exported for any image size'
     try:
         graph = _trace(module.eval())
@@ -168,7 +166,7 @@ def export_onnx(model: Any, path: Path, say: Callable[[str], None]) -> None:
             value = onnx.numpy_helper.to_array(stored)
             if value == _PASS_ALL:
                 stored.CopyFrom(onnx.numpy_helper.from_array(np.array(threshold, value.dtype)))
-    about = _about(model, steps.get('Resize', {}), calibration)
-    onnx.helper.set_model_props(content, dict(mmdet_uncertainty=json.dumps(about)))
+    about = _about(model, steps, calibration)
+    onnx.helper.set_model_props(content, dict(mmdet_uncertainty=json.dumps(about, default=str)))
     with replacing(path) as partial:
         partial.write_bytes(content.SerializeToString())

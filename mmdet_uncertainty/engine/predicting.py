@@ -19,6 +19,12 @@ from ..models import UnitBoxHead
 from .precision import bfloat16_layers, channels_last
 
 
+def image_steps(cfg: Any) -> list[Any]:
+    """The test pipeline for an image that is already loaded, and has no labels."""
+    steps = get_test_pipeline_cfg(cfg)[1:]
+    return [step for step in steps if not str(step['type']).endswith('LoadAnnotations')]
+
+
 class Predictor:
     """Calls a model from ``load_detector``.
 
@@ -33,9 +39,7 @@ class Predictor:
             if not isinstance(getattr(model, 'bbox_head', None), UnitBoxHead):
                 raise InputError('Only UnitBox has a confidence map. Leave out --confidence.')
             model.bbox_head.register_forward_hook(lambda _, __, out: self._logits.append(out[0]))
-        steps = get_test_pipeline_cfg(model.cfg)[1:]
-        steps = [step for step in steps if not str(step['type']).endswith('LoadAnnotations')]
-        self._pipeline = Compose([dict(type='mmdet.LoadImageFromNDArray'), *steps])
+        self._pipeline = Compose([dict(type='mmdet.LoadImageFromNDArray'), *image_steps(model.cfg)])
         if fast:
             channels_last(model)
 

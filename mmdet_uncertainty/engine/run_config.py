@@ -27,7 +27,9 @@ def all_dicts(node: Any) -> Iterator[Any]:
 def final_head_cfg(model: Any) -> Any:
     head = (model.get('roi_head') or model).get('bbox_head')
     if not head:
-        raise InputError("The config's model has no bbox_head to give a variance. Use another detector.")
+        raise InputError(
+            "The config's model has no bbox_head to give a variance. Use another detector."
+        )
     return head[-1] if isinstance(head, list) else head
 
 

@@ -1,7 +1,7 @@
 import numpy as np
 from mmdet.structures.bbox import HorizontalBoxes
 
-from mmdet_uncertainty import CropAroundObject
+from mmdet_uncertainty import CappedZoom, CropAroundObject
 
 
 def test_the_crop_keeps_pixels_and_boxes_together():
@@ -15,3 +15,9 @@ def test_the_crop_keeps_pixels_and_boxes_together():
         y, x = np.nonzero(results['img'][..., 0] > 127)
         drawn = [x.min(), y.min(), x.max() + 1, y.max() + 1]
         np.testing.assert_allclose(results['gt_bboxes'].numpy()[0], drawn, atol=0.6)
+
+
+def test_the_zoom_stops_at_its_cap():
+    zoom = CappedZoom(1.5, max_side=120)
+    shapes = [zoom(dict(img=np.zeros((side, 20, 3), np.uint8)))['img_shape'] for side in (40, 240)]
+    assert shapes == [(60, 30), (120, 10)]

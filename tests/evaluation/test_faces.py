@@ -58,6 +58,7 @@ def test_wider_dataset(tmp_path, text):
 @pytest.mark.parametrize(
     'text, message',
     [
+        ('', 'empty'),
         (WIDER[:-22], 'ends'),
         (WIDER.replace('10 20', '10,5 20'), 'line 3'),
         (WIDER.replace('\n2\n', '\n1\n'), 'line 5'),

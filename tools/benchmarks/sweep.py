@@ -4,6 +4,7 @@ Every config is built. One config for each distinct detector, head, coder and lo
 step and predicts. Run it beside a compiled mmcv, which has the ops that some configs need.
 """
 
+import copy
 import json
 import os
 import warnings
@@ -29,7 +30,9 @@ from mmdet_uncertainty import InputError
 from mmdet_uncertainty.engine.run_config import all_dicts, final_head_cfg, final_test_cfg
 
 STOCK = Path(mmdet.__file__).parent / '.mim/configs'
-SIZE = (256, 256)
+SIZE = (288, 288)
+# Few samples, and a threshold at which untrained weights detect something.
+QUICK = dict(num=32, max_per_img=20, score_thr=1e-4)
 OUTCOMES = ('works', 'refused', 'no box loss', 'stock fails', 'needs a download', 'crashes')
 
 
@@ -40,8 +43,7 @@ def model_config(name: str, swapped: bool) -> Any:
         for key in ('init_cfg', 'pretrained', 'teacher_ckpt'):
             if key in node and (key != 'init_cfg' or 'Pretrained' in str(node[key])):
                 node[key] = None
-        if 'score_thr' in node:  # so that untrained weights detect something
-            node['score_thr'] = 1e-4
+        node.update({key: value for key, value in QUICK.items() if key in node})
     if swapped:
         detector = cfg.model.get('detector', cfg.model)
         head = final_head_cfg(detector)
@@ -72,14 +74,14 @@ def step(name: str, swapped: bool) -> None:
             masks=BitmapMasks(np.ones((2, *SIZE), np.uint8), *SIZE),
         )
         side = (
-            SIZE[0] // 8
-            if 'semantic_head' in str(model_config(name, False).get('roi_head'))
-            else SIZE[0]
+            SIZE[0] // 8 if hasattr(getattr(model, 'roi_head', None), 'semantic_head') else SIZE[0]
         )
         sample.gt_sem_seg = PixelData(sem_seg=torch.zeros(1, side, side, dtype=torch.long))
+        if type(model).__name__ == 'FastRCNN':
+            sample.proposals = InstanceData(bboxes=sample.gt_instances.bboxes + 3)
         samples.append(sample)
     images = torch.randn(2, 3, *SIZE)
-    loss = model.parse_losses(model(images, samples, mode='loss'))[0]
+    loss = model.parse_losses(model(images, copy.deepcopy(samples), mode='loss'))[0]
     loss.backward()
     with torch.no_grad():
         found = model.eval()(images[:1], samples[:1], mode='predict')[0]

@@ -120,7 +120,7 @@ def _family_of(head: nn.Module) -> Family | None:
 def _usual_box_loss(head: nn.Module, family: Family) -> dict[str, Any]:
     """Where a family's stock configs differ, the head's other settings tell them apart."""
     decodes_deltas = 'L1' in family.box_loss and getattr(head, 'reg_decoded_bbox', False)
-    normalised_fcos = isinstance(head, dense.FCOSHead) and head.norm_on_bbox
+    normalised_fcos = getattr(head, 'norm_on_bbox', False)
     return dict(type='GIoULoss' if decodes_deltas or normalised_fcos else family.box_loss)
 
 

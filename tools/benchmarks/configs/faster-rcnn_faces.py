@@ -12,4 +12,4 @@ test_pipeline = [load, dict(type='Resize', scale_factor=1.0, keep_ratio=True), p
 train_dataloader = dict(dataset=dict(pipeline=train_pipeline))
 val_dataloader = dict(dataset=dict(pipeline=test_pipeline))
 test_dataloader = val_dataloader
-train_cfg = dict(max_iters=600)
+train_cfg = dict(max_iters=500)
