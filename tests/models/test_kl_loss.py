@@ -243,6 +243,9 @@ def test_a_retrofit_changes_only_the_variance(family):
     images, samples = batch()
     for labelled, found in zip(samples, predict(stock, rescale=False)):
         labelled.gt_instances = InstanceData(bboxes=found.bboxes * 1.02, labels=found.labels)
+    with pytest.raises(InputError, match='load_from'):
+        total_loss(model, images, samples)
+    load_state_dict(model, stock.state_dict())
     optimizer = torch.optim.AdamW(model.train().parameters(), lr=0.005)
     first_loss = total_loss(model, images, samples).item()
     for _ in range(3):

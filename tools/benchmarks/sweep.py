@@ -71,12 +71,10 @@ def step(name: str, swapped: bool) -> None:
         sample.gt_instances = InstanceData(
             bboxes=torch.tensor([[10.0, 12, 90, 110], [100, 60, 230, 200]]),
             labels=torch.zeros(2, dtype=torch.long),
-            masks=BitmapMasks(np.ones((2, *SIZE), np.uint8), *SIZE),
         )
-        side = (
-            SIZE[0] // 8 if hasattr(getattr(model, 'roi_head', None), 'semantic_head') else SIZE[0]
-        )
-        sample.gt_sem_seg = PixelData(sem_seg=torch.zeros(1, side, side, dtype=torch.long))
+        if getattr(model, 'with_mask', False):
+            sample.gt_instances.masks = BitmapMasks(np.ones((2, *SIZE), np.uint8), *SIZE)
+        sample.gt_sem_seg = PixelData(sem_seg=torch.zeros(1, *SIZE, dtype=torch.long))
         if type(model).__name__ == 'FastRCNN':
             sample.proposals = InstanceData(bboxes=sample.gt_instances.bboxes + 3)
         samples.append(sample)

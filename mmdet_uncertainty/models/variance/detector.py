@@ -24,6 +24,7 @@ class DetectorWithStds(nn.Module):
     calibration: Calibration | None = None
     """Saved and loaded with the weights. Training drops it."""
     _stale: bool = False
+    _loaded: bool = False
 
     def _final_head(self) -> Any:
         return final_head(voting_owners(self)[0])
@@ -59,6 +60,10 @@ class DetectorWithStds(nn.Module):
 
     def _retrofit_loss(self, batch_inputs: Tensor, samples: Any) -> dict[str, Any]:
         """Predict exactly as at test time, and fit σ to the errors of the candidates."""
+        if not self._loaded:
+            raise InputError(
+                'A retrofit needs a trained detector. Set load_from to its checkpoint.'
+            )
         head = self._final_head()
         head.begin_loss()
         with all_candidates(self, limit=1000):
@@ -113,7 +118,7 @@ class DetectorWithStds(nn.Module):
             destination[prefix + CALIBRATION_KEY] = self.calibration.to_tensor()
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
-        stored = state_dict.pop(prefix + CALIBRATION_KEY, None)
+        stored, self._loaded = state_dict.pop(prefix + CALIBRATION_KEY, None), True
         self.calibration = None if stored is None else Calibration.from_tensor(stored)
         own = {name: value for name, value in state_dict.items() if name.startswith(prefix)}
         self._stale = self.calibration is not None and self.calibration.weights != fingerprint(own)
