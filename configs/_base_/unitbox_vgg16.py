@@ -18,5 +18,5 @@ model = dict(
         min_size=10,
         loss_bbox=dict(type='mmdet_uncertainty.IoULoss', loss_weight=2.0),
     ),
-    test_cfg=dict(decoding='ellipse', blob_thr=0.3),
+    test_cfg=dict(decoding='ellipse', blob_thr=0.2),
 )

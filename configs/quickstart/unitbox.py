@@ -30,6 +30,7 @@ model = dict(
         strides=(8, 16),
         levels=((0, 0), (1, 1)),
         size_limits=(56,),
+        pyramid=(2, 4, 8),
         per_pixel=False,
         quality_aware=True,
         min_size=10,
@@ -38,7 +39,7 @@ model = dict(
     test_cfg=dict(
         decoding='dense',
         nms_pre=3000,
-        nms=dict(type='VarVotingNMS', method='hard', iou_threshold=0.4),
+        nms=dict(type='VarVotingNMS'),
     ),
 )
 

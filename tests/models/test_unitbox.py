@@ -141,6 +141,18 @@ def test_tiny_and_odd_images_with_and_without_objects(size):
     assert set(found.labels.tolist()) == {0, 1} and found.bbox_stds.shape == (2, 4)
 
 
+def test_a_shrunk_view_finds_what_is_beyond_the_full_views_reach():
+    test_cfg = dict(decoding='dense', score_thr=0.5)
+    model = detector(pyramid=(4,), reach=40, test_cfg=test_cfg, loss_bbox=dict(type='KLLoss'))
+    model.bbox_head.confidence_conv.bias.data.fill_(9)
+    model.bbox_head.box_conv.weight.data.zero_()  # every box is 48 px in its own view
+    image, size = torch.randn(1, 3, 264, 260), (264, 260)
+    assert len(model(image)[0]) == 1  # in training
+    boxes = model.eval().predict(image, [sample([], size=size)], False)[0].pred_instances.bboxes
+    sides = boxes[:, 2:] - boxes[:, :2]
+    assert sides.max() == pytest.approx(4 * 48) and sides.min() > 48
+
+
 def test_mmdetections_iou_loss_is_caught():
     with pytest.raises(InputError, match='mmdet_uncertainty.IoULoss'):
         MODELS.build(dict(type='UnitBoxHead', loss_bbox=dict(type='IoULoss')))

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch.nn.functional as F
 from mmdet.models import SingleStageDetector
 from mmdet.registry import MODELS
 from torch import Tensor
@@ -21,6 +22,13 @@ class UnitBox(SingleStageDetector):
         super().__init__(**options)
         self.box_backbone = MODELS.build(box_backbone) if box_backbone else None
 
-    def extract_feat(self, batch_inputs: Tensor) -> tuple[Tensor, ...]:
+    def _extract_view(self, batch_inputs: Tensor) -> tuple[Tensor, ...]:
         features = tuple(super().extract_feat(batch_inputs))
         return features + tuple(self.box_backbone(batch_inputs)) if self.box_backbone else features
+
+    def extract_feat(self, batch_inputs: Tensor) -> tuple[Tensor, ...]:
+        """The image's maps, and then those of each view of the head's pyramid."""
+        features = self._extract_view(batch_inputs)
+        for factor in () if self.training else self.bbox_head.pyramid:
+            features += self._extract_view(F.avg_pool2d(batch_inputs, factor, ceil_mode=True))
+        return features

@@ -3,6 +3,7 @@
 Shapes: ``B`` images, ``K`` classes. Distances are left, top, right, bottom, in pixels.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -48,6 +49,10 @@ class UnitBoxHead(BaseDenseHead):
         levels: pairs of input indices, the confidence branch's and the box branch's. With an FPN,
             one pair for each level; they share their weights.
         size_limits: longer sides, in pixels, at which objects pass from one level to the next.
+        pyramid: outside training, the image also runs shrunk by each of these factors. That finds
+            objects which are larger than the training crops, or than the network can see.
+        reach: with a pyramid, longer side in a view's own pixels past which a box is left to the
+            smaller views.
         stacked_convs: hidden convolutions in each branch. The paper has none.
         feat_channels: their width.
         norm_cfg: their normalisation.
@@ -69,6 +74,8 @@ class UnitBoxHead(BaseDenseHead):
         strides: Sequence[int] = (8, 16),
         levels: Sequence[Sequence[int]] = ((0, 1),),
         size_limits: Sequence[float] = (),
+        pyramid: Sequence[int] = (),
+        reach: float = 140,
         stacked_convs: int = 0,
         feat_channels: int = 64,
         norm_cfg: dict[str, Any] | None = None,
@@ -87,9 +94,15 @@ class UnitBoxHead(BaseDenseHead):
             raise InputError(
                 'UnitBoxHead: levels must index strides, with one of size_limits between each two.'
             )
-        self.num_classes, self.levels, self.size_limits = num_classes, levels, size_limits
-        self.confidence_strides = [strides[index] for index, _ in levels]
-        self.box_strides = [strides[index] for _, index in levels]
+        self.num_classes, self.size_limits, self.pyramid = num_classes, size_limits, pyramid
+        # Each view of the pyramid repeats the levels, on maps that follow those of the last view.
+        self.levels, self.confidence_strides, self.box_strides, self.reaches = [], [], [], []
+        factors = (1, *pyramid)
+        for (view, factor), pair in itertools.product(enumerate(factors), levels):
+            self.levels.append([view * len(strides) + index for index in pair])
+            self.confidence_strides.append(factor * strides[pair[0]])
+            self.box_strides.append(factor * strides[pair[1]])
+            self.reaches.append(factor * reach if factor < max(factors) else None)
         self.per_pixel, self.positive_radius, self.min_size = per_pixel, positive_radius, min_size
         self.quality_aware, self.confidence_weight = quality_aware, confidence_weight
         self.train_cfg = train_cfg
@@ -125,6 +138,8 @@ class UnitBoxHead(BaseDenseHead):
         """For each level, ``(B, K, h, w)`` confidence logits and ``(B, 4, h', w')`` distances."""
         logits, distances = [], []
         for (for_confidence, for_box), stride in zip(self.levels, self.box_strides):
+            if for_box >= len(feats):  # training has no pyramid
+                break
             confidence_input = self.confidence_tower(feats[for_confidence])
             box_input = self.box_tower(feats[for_box])
             logits.append(self.confidence_conv(confidence_input).float())
@@ -172,7 +187,7 @@ class UnitBoxHead(BaseDenseHead):
     ) -> dict[str, Tensor]:
         ignored = batch_gt_instances_ignore or [None] * len(batch_img_metas)
         confidence_loss, positives = logits[0].new_zeros(()), []
-        for level, stride in enumerate(self.confidence_strides):
+        for level, stride in enumerate(self.confidence_strides[: len(self.size_limits) + 1]):
             step = 1 if self.per_pixel else stride
             grid_size = [side * stride // step for side in logits[level].shape[2:]]
             upsampled = upsample_and_crop(logits[level], stride // step, grid_size)
@@ -254,7 +269,7 @@ class UnitBoxHead(BaseDenseHead):
         for image, meta in enumerate(batch_img_metas):
             size = meta['img_shape'][:2]
             per_level, start = [], 0
-            for level, stride in enumerate(self.box_strides):
+            for level, stride in enumerate(self.box_strides[: len(logits)]):
                 found = self._seeds(logits[level][image].detach(), level, size, cfg)
                 points, maps = found.pop('points'), distances[level][image].detach()
                 boxes = boxes_around(points, read_at(maps, stride, points))
@@ -262,7 +277,11 @@ class UnitBoxHead(BaseDenseHead):
                 height, width = maps.shape[1:]
                 x, y = (points / stride).long().unbind(1)
                 rows = y.clamp(max=height - 1) * width + x.clamp(max=width - 1)
-                per_level.append(self._with_rows(found, start + rows))
+                found = self._with_rows(found, start + rows)
+                if self.reaches[level] and len(logits) == len(self.levels):
+                    longer = torch.maximum(*(boxes[:, 2:] - boxes[:, :2]).unbind(1))
+                    found = found[(longer < self.reaches[level]).nonzero()[:, 0]]
+                per_level.append(found)
                 start = start + height * width
             found = InstanceData.cat(per_level)
             results.append(self._bbox_post_process(found, cfg, rescale, with_nms, meta))
