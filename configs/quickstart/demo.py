@@ -25,5 +25,4 @@ train_dataloader = dict(
 val_dataloader = dict(dataset=dict(pipeline=[load, resize, pack]))
 test_dataloader = val_dataloader
 train_cfg = dict(max_iters=1200)
-from_scratch = dict(custom_keys=dict(_delete_=True))
-optim_wrapper = dict(optimizer=dict(lr=4e-3), paramwise_cfg=from_scratch)
+optim_wrapper = dict(optimizer=dict(lr=4e-3))

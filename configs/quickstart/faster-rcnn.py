@@ -1,4 +1,4 @@
-# A two-stage detector on the backbone and data of gfl.py.
+# A two-stage detector on the backbone, data and schedule of gfl.py.
 _base_ = 'gfl.py'
 
 model = dict(
@@ -58,4 +58,3 @@ model = dict(
         rcnn=dict(score_thr=0.05, nms=dict(type='VarVotingNMS'), max_per_img=100),
     ),
 )
-optim_wrapper = dict(optimizer=dict(lr=7e-4), paramwise_cfg=dict(custom_keys=dict(_delete_=True)))

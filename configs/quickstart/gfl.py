@@ -46,12 +46,12 @@ model = dict(
     ),
 )
 
-size = (448, 448)
+size = (512, 512)
 train_pipeline = [
     dict(type='LoadImageFromFile'),
     dict(type='LoadAnnotations'),
-    dict(type='RandomResize', scale=size, ratio_range=(0.8, 1.25), keep_ratio=True),
-    dict(type='RandomCrop', crop_size=(320, 320), allow_negative_crop=True),
+    dict(type='RandomResize', scale=size, ratio_range=(0.7, 1.3), keep_ratio=True),
+    dict(type='RandomCrop', crop_size=(352, 352), allow_negative_crop=True),
     dict(type='YOLOXHSVRandomAug'),
     dict(type='RandomFlip', prob=0.5),
     dict(type='PackDetInputs'),
@@ -64,7 +64,5 @@ test_pipeline = [
 train_dataloader = dict(batch_size=4, dataset=dict(pipeline=train_pipeline))
 val_dataloader = dict(dataset=dict(pipeline=test_pipeline))
 test_dataloader = val_dataloader
-train_cfg = dict(max_iters=1400)
-# The pretrained layers move slowly, or a few hundred images wear them out.
-slow = dict(custom_keys=dict(backbone=dict(lr_mult=0.2)))
-optim_wrapper = dict(optimizer=dict(lr=1e-3), paramwise_cfg=slow)
+train_cfg = dict(max_iters=1600)
+optim_wrapper = dict(optimizer=dict(lr=7e-4))

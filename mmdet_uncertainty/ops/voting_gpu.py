@@ -155,8 +155,8 @@ def vote_batch(images: Sequence[Sequence[Tensor]], rule: terms.Rule) -> list[ter
                 METHOD=rule.method, BLOCK=2048, num_warps=16,
             )  # fmt: skip
             _vote[(keep.numel(),)](
-                boxes, labels, weights, starts, keep, counts, voted, spreads, shape[1], rule.per_sigma_t,
-                BLOCK=512,
+                boxes, labels, weights, starts, keep, counts, voted, spreads, shape[1],
+                rule.per_sigma_t, BLOCK=512,
             )  # fmt: skip
 
     outcome = torch.cat([faults, counts]).tolist()
