@@ -11,6 +11,8 @@ from ..ops.calibration import Calibration
 MIN_CLASS_MATCHES = 100
 """A class with fewer matches, or too few for the level, uses the pooled fit."""
 _MIN_VARIANCE = 1e-12
+# Calibration never reverses what the model says, nor goes wild on sizes that it has not seen.
+_POWER_BOUNDS = (0.25, 2), (0.25, 1.25)
 
 
 def matches_needed(level: float) -> int:
@@ -50,18 +52,20 @@ def fit_calibration(
             f'Calibrating at {level:.4g} needs at least {needed} detections that score {min_score} '
             f'or more and match a label, and there are {count}. Use more images or a lower level.'
         )
-    squared, log_stds = (errors / sides) ** 2 + _MIN_VARIANCE, np.log(stds / sides)
-    centred = log_stds - log_stds.mean(axis=0)
+    squared = errors**2 + _MIN_VARIANCE * sides**2
+    logs = np.stack([np.log(stds / sides), np.log(sides)], axis=-1)
+    centred = logs - logs.mean(axis=0)
 
-    def misfit(power: float) -> float:
-        return np.log((squared * np.exp(-2 * power * centred)).mean(axis=0)).sum()
+    def misfit(powers: np.ndarray) -> float:
+        return np.log((squared * np.exp(-2 * centred @ powers)).mean(axis=0)).sum()
 
-    # Above 0, so that calibration never reverses what the model says.
-    power = float(optimize.minimize_scalar(misfit, bounds=(0.25, 2), method='bounded').x)
-    ratios = squared * np.exp(-2 * power * log_stds)
+    powers = optimize.minimize(misfit, (1, 1), bounds=_POWER_BOUNDS).x
+    ratios = squared * np.exp(-2 * logs @ powers)
     edge_variances = ratios.mean(axis=0)
     # Each box is scored with scales fitted without it, as a new box will be.
-    others = np.maximum(count * edge_variances - ratios, _MIN_VARIANCE) / (count - 1)
+    others = np.maximum(count * edge_variances - ratios, _MIN_VARIANCE * edge_variances) / (
+        count - 1
+    )
     worst_edge = np.sqrt(ratios / others).max(axis=1)
 
     scales, multiples = [1.0] * class_count, [_conformal_quantile(worst_edge, level)] * class_count
@@ -70,4 +74,5 @@ def fit_calibration(
         scales[label] = math.sqrt((ratios[own] / edge_variances).mean())
         multiples[label] = _conformal_quantile(worst_edge[own], level) / scales[label]
     edge_scales = np.sqrt(edge_variances).tolist()
-    return Calibration(level, min_score, count, power, edge_scales, scales, multiples)
+    power, size_power = powers.tolist()
+    return Calibration(level, min_score, count, power, size_power, edge_scales, scales, multiples)

@@ -17,12 +17,13 @@ FORMAT_VERSION = 1
 
 @dataclasses.dataclass(frozen=True)
 class Calibration:
-    """``σ = edge_scale * class_scale * side * (raw σ / side) ** power``, and conformal boxes."""
+    """``σ = edge_scale * class_scale * side**size_power * (raw σ / side)**power``, in pixels."""
 
     level: float
     min_score: float
     matches: int
     power: float
+    size_power: float
     edge_scales: list[float]
     """For x1, y1, x2, y2."""
     class_scales: list[float]
@@ -39,7 +40,7 @@ class Calibration:
         scales = (
             stds.new_tensor(self.edge_scales) * stds.new_tensor(self.class_scales)[labels, None]
         )
-        stds = scales * sides * (stds / sides) ** self.power
+        stds = scales * sides**self.size_power * (stds / sides) ** self.power
         margin = stds * stds.new_tensor(self.class_multiples)[labels, None]
         outward = stds.new_tensor([-1, -1, 1, 1])
         # A matched object always holds the box's centre, so the inner box can stop there.

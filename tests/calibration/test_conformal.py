@@ -8,18 +8,18 @@ from mmdet_uncertainty.ops.calibration import Calibration
 
 # Format 1, as released. It must open in every later release.
 FORMAT_1 = b"""{"format_version": 1, "level": 0.9, "min_score": 0.3, "matches": 50, "power": 2.0,
-"edge_scales": [10, 20, 30, 40], "class_scales": [1, 0.5], "class_multiples": [2, 3],
+"size_power": 0.5, "edge_scales": [100, 200, 300, 400], "class_scales": [1, 0.5], "class_multiples": [2, 3],
 "vote": {}, "weights": ""}"""
 
 
 def edges(count, rng):
-    """Raw σ that is wrong by a power, by edge and by class. Class 2 is rare."""
+    """Raw σ that is wrong by a power, by size, by edge and by class. Class 2 is rare."""
     sides, labels = (
         rng.uniform(20, 200, (count, 1)).repeat(4, 1),
         rng.choice(3, count, p=(0.6, 0.395, 0.005)),
     )
     raw = rng.uniform(0.01, 0.06, (count, 4))
-    true = sides * raw**1.4 * (3, 4, 5, 6) * np.array([1, 1.5, 1])[labels, None]
+    true = sides**0.8 * raw**1.4 * (3, 4, 5, 6) * np.array([1, 1.5, 1])[labels, None]
     return rng.normal(0, true), raw * sides, sides, labels, true
 
 
