@@ -10,6 +10,8 @@ model = dict(
         feat_channels=32,
         reg_max=8,
         anchor_generator=dict(strides=[8, 16, 32]),
+        # From scratch, the features tell a faded edge from a sharp one only if σ trains them too.
+        loss_bbox=dict(objective='paper', kl_weight=0.2),
     ),
 )
 
@@ -24,5 +26,5 @@ train_dataloader = dict(
 )
 val_dataloader = dict(dataset=dict(pipeline=[load, resize, pack]))
 test_dataloader = val_dataloader
-train_cfg = dict(max_iters=1200)
+train_cfg = dict(max_iters=1600)
 optim_wrapper = dict(optimizer=dict(lr=4e-3))

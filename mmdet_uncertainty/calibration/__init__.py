@@ -1,5 +1,5 @@
 """Fits a calibration. Applying one is an op, since it must also run where no hook does."""
 
-from .conformal import fit_calibration, matches_needed
+from .conformal import fit_calibration, misfit_after_rescaling
 
-__all__ = ['fit_calibration', 'matches_needed']
+__all__ = ['fit_calibration', 'misfit_after_rescaling']

@@ -26,6 +26,26 @@ def _conformal_quantile(scores: np.ndarray, level: float) -> float:
     return float(np.sort(scores)[math.ceil((len(scores) + 1) * level - 1e-9) - 1])
 
 
+def _fit_powers(
+    errors: np.ndarray, stds: np.ndarray, sides: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, float]:
+    """The likeliest powers of relative σ and of side, each ``(error / σ)²``, and the misfit."""
+    squared = errors**2 + _MIN_VARIANCE * sides**2
+    logs = np.stack([np.log(stds / sides), np.log(sides)], axis=-1)
+    centred = logs - logs.mean(axis=0)
+
+    def misfit(powers: np.ndarray) -> float:
+        return np.log((squared * np.exp(-2 * centred @ powers)).mean(axis=0)).sum()
+
+    best = optimize.minimize(misfit, (1, 1), bounds=_POWER_BOUNDS)
+    return best.x, squared * np.exp(-2 * logs @ best.x), best.fun
+
+
+def misfit_after_rescaling(errors: np.ndarray, stds: np.ndarray, sides: np.ndarray) -> float:
+    """Compares σ for the same ``(M, 4)`` errors: the lower, the likelier once calibrated."""
+    return _fit_powers(errors, stds, sides)[2]
+
+
 def fit_calibration(
     errors: np.ndarray,
     stds: np.ndarray,
@@ -52,15 +72,7 @@ def fit_calibration(
             f'Calibrating at {level:.4g} needs at least {needed} detections that score {min_score} '
             f'or more and match a label, and there are {count}. Use more images or a lower level.'
         )
-    squared = errors**2 + _MIN_VARIANCE * sides**2
-    logs = np.stack([np.log(stds / sides), np.log(sides)], axis=-1)
-    centred = logs - logs.mean(axis=0)
-
-    def misfit(powers: np.ndarray) -> float:
-        return np.log((squared * np.exp(-2 * centred @ powers)).mean(axis=0)).sum()
-
-    powers = optimize.minimize(misfit, (1, 1), bounds=_POWER_BOUNDS).x
-    ratios = squared * np.exp(-2 * logs @ powers)
+    powers, ratios, _ = _fit_powers(errors, stds, sides)
     edge_variances = ratios.mean(axis=0)
     # Each box is scored with scales fitted without it, as a new box will be.
     others = np.maximum(count * edge_variances - ratios, _MIN_VARIANCE * edge_variances) / (

@@ -6,8 +6,7 @@ Each object is a coloured rectangle, and each of its edges is one of three kinds
 - ``occluded``: somewhere behind a striped bar, uniformly, and labelled exactly.
 - ``noisy``: faded, and labelled with Gaussian noise.
 
-Annotations record ``edge_kinds`` and ``edge_stds``, the spread in pixels that nothing in the image
-can remove, in the order x1, y1, x2, y2.
+Annotations record their ``edge_kinds``, in the order x1, y1, x2, y2.
 """
 
 from pathlib import Path
@@ -48,8 +47,7 @@ def _draw_object(canvas: np.ndarray, rng: np.random.Generator) -> Record:
         canvas[bar] = stripes[bar]
 
     label = edges + (kinds == 'noisy') * rng.normal(0, _NOISE, 4)
-    stds = np.select([kinds == 'occluded', kinds == 'noisy'], [_BAR / 12**0.5, _NOISE])
-    return dict(category_id=category + 1, bbox=label, edge_kinds=list(kinds), edge_stds=list(stds))
+    return dict(category_id=category + 1, bbox=label, edge_kinds=list(kinds))
 
 
 def generate_folder(folder: Path, train: int = 1200, val: int = 100, seed: int = 0) -> None:

@@ -116,7 +116,12 @@ def _agrees(module: _Candidates, graph: bytes) -> bool:
 def _about(model: Any, steps: list[Any], calibration: Any) -> dict[str, Any]:
     test_cfg = model.bbox_head.test_cfg
     settings: Any = VoteSettings.from_test_cfg(test_cfg)
-    vote = dict(vars(settings or VoteSettings.from_test_cfg(as_voting(test_cfg, sigma_t=NO_VOTE))))
+    vote = dict(
+        vars(
+            settings
+            or VoteSettings.from_test_cfg(as_voting(test_cfg, sigma_t=NO_VOTE, spread_weight=0))
+        )
+    )
     return dict(
         format_version=1,
         categories=model.categories,

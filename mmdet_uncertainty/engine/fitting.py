@@ -33,7 +33,7 @@ from .loading import (
 from .predicting import Predictor, as_records
 from .run_data import RunData
 from .training import RESUME_FILE, train
-from .tuning import cache_candidates, precision_after, tune_vote
+from .tuning import cache_candidates, precision_after, tune_spread, tune_vote
 
 _PLAN = 'log/plan.py'
 _RESULTS, _REPORT = 'val_results.json', 'report.html'
@@ -126,7 +126,8 @@ def fit(
         say('Choosing the vote’s settings.')
         own = VoteSettings.from_test_cfg(owner.test_cfg)
         start: Any = own or VoteSettings.from_test_cfg(as_voting(owner.test_cfg, method='gaussian'))
-        settings = tune_vote(start, data.tune, cache_candidates(model, data.tune))
+        cached = data.tune, cache_candidates(model, data.tune)
+        settings = tune_spread(tune_vote(start, *cached), *cached)
         owner.test_cfg = as_voting(owner.test_cfg, **vars(settings))
         run_config.save_vote(cfg, settings)
         metrics |= dict(vote=vars(settings), comparison=_compare_votes(model, settings, data))

@@ -11,9 +11,7 @@ from torch import Tensor
 
 from ..errors import InputError
 from .boxes import edge_sides
-from .voting_terms import MAX_CANDIDATES, METHODS, NO_VOTE, Picks, Rule, VotedBoxes
-
-_SPREAD_WEIGHT = 2**0.5  # chosen on held-out training images, for three detectors
+from .voting_terms import MAX_CANDIDATES, METHODS, Picks, Rule, VotedBoxes
 
 
 def check_vote_settings(
@@ -129,14 +127,18 @@ def var_voting_nms(
 
 
 def vote_detections(
-    images: Sequence[Sequence[Tensor]], *, class_agnostic: bool = False, **options: Any
+    images: Sequence[Sequence[Tensor]],
+    *,
+    spread_weight: float = 0,
+    class_agnostic: bool = False,
+    **options: Any,
 ) -> list[tuple[Tensor, Tensor, Tensor, Tensor]]:
     """The vote as a head runs it, with σ in pixels both in and out.
 
-    A pick's σ is its own, widened where its neighbours disagree: ``σ² + 2 · spread²``.
-
     Args:
         images: each image's ``(boxes, scores, stds, labels)``.
+        spread_weight: widen a pick's own σ where its neighbours disagree, to
+            ``√(σ² + spread_weight · spread²)``.
         class_agnostic: let all classes suppress, and vote for, each other.
         options: as for :func:`var_voting_nms`.
 
@@ -151,7 +153,7 @@ def vote_detections(
     results = []
     for image, picks in zip(images, var_voting_nms_batch(relative, **options)):
         stds = image[2][picks.keep]
-        if options.get('sigma_t') != NO_VOTE:
-            stds = torch.hypot(stds, _SPREAD_WEIGHT * picks.spreads)
+        if spread_weight:
+            stds = torch.hypot(stds, spread_weight**0.5 * picks.spreads)
         results.append((picks.boxes, picks.scores, stds, picks.keep))
     return results

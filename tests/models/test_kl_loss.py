@@ -148,7 +148,7 @@ def test_the_vote_weighs_sigma_relative_to_size():
     found = InstanceData(
         bboxes=boxes, bbox_stds=stds, scores=torch.tensor([0.9, 0.8]), labels=torch.zeros(2).long()
     )
-    voted = VoteSettings(sigma_t=1e9).vote([found])[0]
+    voted = VoteSettings(sigma_t=1e9, spread_weight=2).vote([found])[0]
     assert voted.bboxes[0, 2].item() == pytest.approx(90)
     # The other box, at an IoU of 0.8, disagrees by 20 px on x2 alone.
     spread_squared = 0.8**8 * 20**2 / (1 + 0.8**8)
@@ -281,7 +281,7 @@ def test_tta_swaps_left_and_right_and_votes():
     assert merged.bboxes[0].tolist() == pytest.approx([12, 0, 50, 40], abs=1e-3)
     # The views disagree on x1 by 2 px at an IoU of 0.95, which widens its σ of 0.01.
     assert (
-        merged.bbox_stds[0].tolist() == pytest.approx([1.7866, 1, 1, 1], abs=1e-3)
+        merged.bbox_stds[0].tolist() == pytest.approx([1.2633, 1, 1, 1], abs=1e-3)
         and len(merged) == 1
     )
 

@@ -68,13 +68,12 @@ def known_noise(run: Path, folder: Path) -> None:
     )
 
     def spread(values: np.ndarray, kind: str) -> list[float]:
-        return np.sqrt(
-            (values**2 * (kinds == kind)).sum(axis=0) / (kinds == kind).sum(axis=0)
-        ).tolist()
+        chosen = (kinds == kind) | (kind == 'all')
+        return np.sqrt((values**2 * chosen).sum(axis=0) / chosen.sum(axis=0)).tolist()
 
     figures: Any = {
         k: dict(sigma=spread(pairs.stds, k), error=spread(pairs.errors, k))
-        for k in np.unique(kinds).tolist()
+        for k in ('all', 'clear', 'noisy', 'occluded')
     }
     rows = [
         (kind, *map('{:.2f} / {:.2f}'.format, *values.values())) for kind, values in figures.items()

@@ -24,7 +24,7 @@ _ALIASES = dict(iou_thr='iou_threshold', score_threshold='min_score')
 
 @dataclasses.dataclass(frozen=True)
 class VoteSettings:
-    """The options of ``VarVotingNMS``. See :func:`ops.var_voting_nms` for their meaning."""
+    """The options of ``VarVotingNMS``. See :func:`ops.vote_detections` for their meaning."""
 
     method: str = 'gaussian'
     iou_threshold: float = 0.5
@@ -33,9 +33,12 @@ class VoteSettings:
     min_score: float = 0.0
     max_num: int = -1
     weight_by_score: bool = False
+    spread_weight: float = 1.0
     class_agnostic: bool = False
 
     def __post_init__(self) -> None:
+        if not self.spread_weight >= 0:
+            raise InputError(f'spread_weight is {self.spread_weight}; it must be 0 or more.')
         check_vote_settings(
             self.method, self.iou_threshold, self.sigma, self.sigma_t, self.min_score
         )
@@ -141,7 +144,9 @@ def all_candidates(detector: nn.Module, limit: int = -1) -> Iterator[None]:
         name: getattr(owner, name) for name in ('test_cfg', 'mask_head') if hasattr(owner, name)
     }
     if final_head(owner).has_nms:
-        untouched = dict(method='hard', iou_threshold=1.0, sigma_t=NO_VOTE, min_score=0.0)
+        untouched = dict(
+            method='hard', iou_threshold=1.0, sigma_t=NO_VOTE, min_score=0.0, spread_weight=0
+        )
         changes = dict(nms=dict(untouched, type=NMS_TYPE), max_per_img=limit)
         owner.test_cfg = ConfigDict({**owner.test_cfg, **changes})
     if 'mask_head' in saved:
