@@ -17,8 +17,7 @@ from typing import Any
 import numpy as np
 import torch
 from llvmlite import ir
-from numba import types
-from numba.extending import intrinsic, overload
+from numba import extending, types
 from torch import Tensor
 
 from ..jit import kernel
@@ -38,6 +37,7 @@ LANES = 32
 X1, Y1, X2, Y2, SCORE, LABEL, WEIGHT = (row * LANES for row in range(7))
 BLOCK = WEIGHT + 4 * LANES
 GONE = -1.0  # the score of a box that was picked or dropped; it still votes
+intrinsic: Any = extending.intrinsic  # its type hints count the context as a caller's argument
 _SUMS = {'reassoc', 'contract', 'nsz', 'nnan', 'ninf'}
 
 
@@ -73,7 +73,9 @@ def _decay(x: Any) -> Any:
     return math.exp(-x)
 
 
-@overload(_decay, jit_options=dict(fastmath={'contract'}, error_model='numpy', forceinline=True))
+@extending.overload(
+    _decay, jit_options=dict(fastmath={'contract'}, error_model='numpy', forceinline=True)
+)
 def _vectorisable_decay(x):  # type: ignore[no-untyped-def]
     """A call to libm would make the whole loop scalar. Good to 2 units in float32's last place."""
     if x != types.float32:
@@ -253,7 +255,7 @@ def _find(data: Any, best: Any, order: Any, top: Any) -> Any:
         first = min(first, _where(best[block] == top, np.int32(block), np.int32(len(best))))
         last = max(last, _where(best[block] == top, np.int32(block), np.int32(0)))
     never = np.int32(2**31 - 1)
-    earliest, home = never, first
+    earliest, home = never, 0
     for block in range(first, last + 1):
         if best[block] == top:
             place = never

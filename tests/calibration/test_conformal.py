@@ -8,8 +8,8 @@ from mmdet_uncertainty.ops.calibration import Calibration
 
 # Format 1, as released. It must open in every later release.
 FORMAT_1 = b"""{"format_version": 1, "level": 0.9, "min_score": 0.3, "matches": 50, "power": 2.0,
-"size_power": 0.5, "edge_scales": [100, 200, 300, 400], "class_scales": [1, 0.5], "class_multiples": [2, 3],
-"vote": {}, "weights": ""}"""
+"size_power": 0.5, "edge_scales": [100, 200, 300, 400], "class_scales": [1, 0.5],
+"class_multiples": [2, 3], "vote": {}, "weights": ""}"""
 
 
 def edges(count, rng):

@@ -102,7 +102,7 @@ class UnitBoxHead(BaseDenseHead):
             self.levels.append([view * len(strides) + index for index in pair])
             self.confidence_strides.append(factor * strides[pair[0]])
             self.box_strides.append(factor * strides[pair[1]])
-            self.reaches.append(factor * reach if factor < max(factors) else None)
+            self.reaches.append(factor * reach if factor < max(factors) else math.inf)
         self.per_pixel, self.positive_radius, self.min_size = per_pixel, positive_radius, min_size
         self.quality_aware, self.confidence_weight = quality_aware, confidence_weight
         self.train_cfg = train_cfg
@@ -278,7 +278,7 @@ class UnitBoxHead(BaseDenseHead):
                 x, y = (points / stride).long().unbind(1)
                 rows = y.clamp(max=height - 1) * width + x.clamp(max=width - 1)
                 found = self._with_rows(found, start + rows)
-                if self.reaches[level] and len(logits) == len(self.levels):
+                if self.pyramid and len(logits) == len(self.levels):
                     longer = torch.maximum(*(boxes[:, 2:] - boxes[:, :2]).unbind(1))
                     found = found[(longer < self.reaches[level]).nonzero()[:, 0]]
                 per_level.append(found)
