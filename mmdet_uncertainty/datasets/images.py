@@ -30,14 +30,17 @@ def list_images(source: Path) -> list[Path]:
     )
 
 
+def _open(path: Path) -> Image.Image:
+    with warnings.catch_warnings():
+        warnings.simplefilter('ignore', Image.DecompressionBombWarning)  # we have our own limit
+        return Image.open(path)
+
+
 def image_size(path: Path) -> tuple[int, int]:
     """``(width, height)`` as displayed, so after EXIF rotation. Reads only the header."""
     too_large = InputError(f'{path} is past the limit of {MAX_PIXELS:,} pixels. Scale or tile it.')
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter('ignore', Image.DecompressionBombWarning)
-            image = Image.open(path)
-        with image:
+        with _open(path) as image:
             width, height = image.size
             if width * height > MAX_PIXELS:
                 raise too_large
@@ -54,10 +57,21 @@ def image_size(path: Path) -> tuple[int, int]:
     return (height, width) if turned else (width, height)
 
 
+def _is_cut_short(path: Path) -> bool:
+    """Older OpenCV fills the rest of a JPEG with grey. Pillow tells, from a quick draft."""
+    try:
+        with _open(path) as image:
+            if image.draft(None, (1, 1)):
+                image.load()
+    except OSError:
+        return True
+    return False
+
+
 def read_image(path: Path) -> np.ndarray:
     """``(H, W, 3)`` 8-bit BGR, as displayed, whatever the file's depth and channels."""
     image_size(path)
     image = cv2.imdecode(np.frombuffer(read_bytes(path), np.uint8), cv2.IMREAD_COLOR)
-    if image is None:
+    if image is None or _is_cut_short(path):
         raise InputError(f'{path} is damaged or cut short. Replace or remove it.')
     return image

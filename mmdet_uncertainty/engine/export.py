@@ -107,10 +107,11 @@ def _agrees(module: _Candidates, graph: bytes) -> bool:
     image = _noise(_CHECKED_SIZE)
     session = onnxruntime.InferenceSession(graph, providers=['CPUExecutionProvider'])
     outputs = session.run(None, dict(image=image.numpy())), module(image)
-    theirs, ours = (torch.from_numpy(np.column_stack(fields)) for fields in outputs)
+    # A frozen shape gives gross errors. Rounding grows with a box, which noise can make huge.
+    theirs, ours = (torch.from_numpy(np.column_stack(f) / 100).asinh() for f in outputs)
     nearest = torch.cdist(ours[:: len(ours) // 200 + 1], theirs, p=float('inf')).amin(dim=1)
     # Not all: which of two equal scores makes the cut is open.
-    return bool((nearest < 0.01).float().mean() > 0.8)
+    return bool((nearest < 1e-3).float().mean() > 0.8)
 
 
 def _about(model: Any, steps: list[Any], calibration: Any) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """``fit``, step by step: split, train, tune the vote, calibrate, evaluate."""
 
+import copy
 import dataclasses
 from collections.abc import Callable
 from pathlib import Path
@@ -54,7 +55,7 @@ def _check_model(cfg: Config, retrofit: Path | None) -> None:
     """Find a wrong config or checkpoint before any work, and before anything is overwritten."""
     init_default_scope(cfg.get('default_scope') or 'mmdet')
     try:
-        model = MODELS.build(cfg.model)
+        model = MODELS.build(copy.deepcopy(cfg.model))  # detectors write into their config
     except (AssertionError, KeyError, TypeError) as error:
         raise InputError(f"The config's model does not build: {error}") from None
     apply_voting_hook(model, cfg)
@@ -110,9 +111,8 @@ def fit(
     _check_model(cfg, retrofit)
     _start_run(run, cfg, data, overwrite)
     learns = run_config.final_head_cfg(cfg.model).loss_bbox.get('objective') != 'distribution'
-    weights = (read_checkpoint(retrofit) if retrofit and not learns else train(cfg, run, say))[
-        'state_dict'
-    ]
+    trained = read_checkpoint(retrofit) if retrofit and not learns else train(cfg, run, say)
+    weights = trained['state_dict']
     weights.pop(CALIBRATION_KEY, None)
     meta = dict(dataset_meta=cfg.test_dataloader.dataset.metainfo.to_dict())
     checkpoint, draft = dict(state_dict=weights, meta=meta), run / 'log' / RUN_MODEL

@@ -1,5 +1,6 @@
 """Opens a user's config and checkpoint. A config is code and is run; a checkpoint never is."""
 
+import copy
 import pickle
 from collections.abc import Sequence
 from pathlib import Path
@@ -145,7 +146,7 @@ def load_detector(
     if not calibrated:
         content['state_dict'].pop(CALIBRATION_KEY, None)
     init_default_scope(cfg.get('default_scope') or 'mmdet')
-    model = revert_sync_batchnorm(MODELS.build(cfg.model))
+    model = revert_sync_batchnorm(MODELS.build(copy.deepcopy(cfg.model)))
     load_weights(model, content['state_dict'], checkpoint)
     apply_voting_hook(model, cfg)
     if not voting_owners(model):

@@ -6,14 +6,18 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from detectors import FAMILIES, shrunk
 from mmdet.apis import inference_detector, init_detector
 from mmengine.config import Config
 from mmengine.runner import Runner
 from PIL import Image
 
 from mmdet_uncertainty import InputError, UncertaintyInferencer
+from mmdet_uncertainty.datasets.labels import read_labels
 from mmdet_uncertainty.engine import training
 from mmdet_uncertainty.engine.loading import load_detector, read_checkpoint
+from mmdet_uncertainty.engine.run_config import all_dicts
+from mmdet_uncertainty.shipped import find_config
 
 SHORT = ['--config', 'demo', '--iterations', 4]
 
@@ -287,3 +291,22 @@ def test_bands_are_drawn_to_scale(run, image, cli, tmp_path):
     assert load_detector(run / 'config.py', run / 'model.pth').categories[1] == dict(
         id=2, name='blue'
     )
+
+
+@pytest.mark.parametrize('family', ['detr', 'cascade', 'yolox', 'ssd'])
+def test_fit_takes_a_stock_config(family, generated, cli, tmp_path):
+    """With its own data set wrappers, hooks and schedule."""
+    cfg = Config.fromfile(find_config(f'mmdet::{FAMILIES[family][0]}'))
+    cfg.model = dict(shrunk(cfg.model), data_preprocessor=cfg.model.data_preprocessor)
+    for node in all_dicts([cfg.train_dataloader, cfg.test_dataloader]):
+        small = dict(scale=(96, 96), scales=[(96, 96)], img_scale=(96, 96), crop_size=(64, 64))
+        small |= dict(batch_size=2, num_workers=0, persistent_workers=False)
+        node.update({key: value for key, value in small.items() if key in node})
+    cfg.dump(tmp_path / 'stock.py')
+    few = read_labels(generated / 'train.json').subset(range(10))
+    (tmp_path / 'few.json').write_text(few.as_json(image_dir=str(generated / 'images/train')))
+    command = ['fit', tmp_path / 'few.json', '--config', tmp_path / 'stock.py', '--iterations', 3]
+    cli(*command, '--work-dir', tmp_path / 'run')
+    cli('predict', tmp_path / 'run', generated / 'images/val/0001.jpg', '--out', tmp_path)
+    records = read(tmp_path / 'results.json')
+    assert records and all(min(r['bbox_std']) > 0 and r['category_id'] in (1, 2) for r in records)

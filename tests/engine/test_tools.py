@@ -45,7 +45,7 @@ def test_train_resume_and_test_in_one_process_and_two(run, tmp_path):
         '--cfg-options',
         'train_cfg.max_iters=4',
     )
-    assert 'resumed epoch: 0, iter: 2' in log and 'World size: 2' in log
+    assert 'resumed epoch: 0, iter: 2' in log and 'GPU number: 2' in log
 
     def results(name, *command):
         options = ['--cfg-options', f'test_evaluator.0.outfile_prefix={tmp_path / name}']

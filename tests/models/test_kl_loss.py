@@ -218,7 +218,7 @@ def test_users_can_add_a_head():
 def test_gfl_can_read_sigma_from_its_own_distributions():
     stock, model = (
         build(config('gfl', swapped=False)),
-        build(config('gfl', objective='distribution')),
+        build(config('gfl', votes=False, objective='distribution')),
     )
     stock.bbox_head.gfl_reg.weight.data.zero_()
     stock.bbox_head.gfl_reg.bias.data.fill_(-30).view(4, -1)[:, [1, 3]] = (
@@ -304,6 +304,7 @@ def test_shipped_configs_train_and_predict(name):
     for part in ('backbone', 'box_backbone'):
         cfg.get(part, {})['init_cfg'] = None
     model = build(cfg)
+    model.load_state_dict(model.state_dict())  # a retrofit starts from a checkpoint
     images, _ = batch()
     assert total_loss(model.train(), images[:1], [sample([[30, 20, 100, 90]], [0])]).isfinite()
     assert predict(model)[0].bboxes.isfinite().all()
