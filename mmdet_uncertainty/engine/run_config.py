@@ -12,7 +12,7 @@ from ..errors import InputError
 from ..models.variance.vote import VoteSettings
 from .loading import innermost
 
-RETROFIT_ITERATIONS = 300
+_RETROFIT_STEPS = (100, 300)  # a third of a short schedule's steps, within these
 
 
 def all_dicts(node: Any) -> Iterator[Any]:
@@ -104,7 +104,9 @@ def use_retrofit_schedule(cfg: Config, checkpoint: Path) -> None:
         sampler=dict(type='InfiniteSampler', shuffle=True),
         dataset=dict(innermost(cfg.train_dataloader.dataset), pipeline=pipeline),
     )
-    cfg.train_cfg = dict(type='IterBasedTrainLoop', max_iters=RETROFIT_ITERATIONS)
+    fewest, most = _RETROFIT_STEPS
+    count = min(max(cfg.train_cfg.get('max_iters', 3 * most) // 3, fewest), most)
+    cfg.train_cfg = dict(type='IterBasedTrainLoop', max_iters=count)
     cfg.optim_wrapper = dict(optimizer=dict(type='AdamW', lr=5e-3, weight_decay=0.05))
     cfg.param_scheduler = [dict(type='CosineAnnealingLR', eta_min_ratio=0.01, by_epoch=False)]
     cfg.log_processor = dict(by_epoch=False)
