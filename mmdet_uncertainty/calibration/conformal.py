@@ -1,18 +1,20 @@
 """Rescales σ by maximum likelihood, then finds split-conformal boxes."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
+import torch
 from scipy import optimize
 
 from ..errors import InputError
-from ..ops.calibration import Calibration
+from ..ops.calibration import Calibration, log_pieces
 
 MIN_CLASS_MATCHES = 100
 """A class with fewer matches, or too few for the level, uses the pooled fit."""
 _MIN_VARIANCE = 1e-12
 # Calibration never reverses what the model says, nor goes wild on sizes that it has not seen.
-_POWER_BOUNDS = (0.25, 2), (0.25, 1.25)
+_POWER_BOUNDS, _SIZE_POWER_BOUNDS = (0.25, 2.5), (0.25, 1.25)
 
 
 def matches_needed(level: float) -> int:
@@ -26,24 +28,35 @@ def _conformal_quantile(scores: np.ndarray, level: float) -> float:
     return float(np.sort(scores)[math.ceil((len(scores) + 1) * level - 1e-9) - 1])
 
 
-def _fit_powers(
-    errors: np.ndarray, stds: np.ndarray, sides: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, float]:
-    """The likeliest powers of relative σ and of side, each ``(error / σ)²``, and the misfit."""
+class _Rescaling(NamedTuple):
+    knots: list[float]
+    powers: list[float]
+    size_power: float
+    ratios: np.ndarray
+    """``(M, 4)``: ``(error / σ)²``, before each edge's scale."""
+    misfit: float
+
+
+def _fit_powers(errors: np.ndarray, stds: np.ndarray, sides: np.ndarray) -> _Rescaling:
+    # One power cannot suit both the surest edges, where raw σ meets its floor, and the least sure.
+    pieces = 3 if len(errors) >= MIN_CLASS_MATCHES else 1
+    knots = np.linspace(*np.quantile(np.log(stds / sides), (0.02, 0.98)), pieces + 1)[1:-1].tolist()
     squared = errors**2 + _MIN_VARIANCE * sides**2
-    logs = np.stack([np.log(stds / sides), np.log(sides)], axis=-1)
+    logs = np.dstack([log_pieces(torch.from_numpy(stds / sides), knots), np.log(sides)])
     centred = logs - logs.mean(axis=0)
 
     def misfit(powers: np.ndarray) -> float:
         return np.log((squared * np.exp(-2 * centred @ powers)).mean(axis=0)).sum()
 
-    best = optimize.minimize(misfit, (1, 1), bounds=_POWER_BOUNDS)
-    return best.x, squared * np.exp(-2 * logs @ best.x), best.fun
+    bounds = [_POWER_BOUNDS] * pieces + [_SIZE_POWER_BOUNDS]
+    best = optimize.minimize(misfit, np.ones(pieces + 1), bounds=bounds)
+    *powers, size_power = best.x.tolist()
+    return _Rescaling(knots, powers, size_power, squared * np.exp(-2 * logs @ best.x), best.fun)
 
 
 def misfit_after_rescaling(errors: np.ndarray, stds: np.ndarray, sides: np.ndarray) -> float:
     """Compares σ for the same ``(M, 4)`` errors: the lower, the likelier once calibrated."""
-    return _fit_powers(errors, stds, sides)[2]
+    return _fit_powers(errors, stds, sides).misfit
 
 
 def fit_calibration(
@@ -72,7 +85,7 @@ def fit_calibration(
             f'Calibrating at {level:.4g} needs at least {needed} detections that score {min_score} '
             f'or more and match a label, and there are {count}. Use more images or a lower level.'
         )
-    powers, ratios, _ = _fit_powers(errors, stds, sides)
+    knots, powers, size_power, ratios, _ = _fit_powers(errors, stds, sides)
     edge_variances = ratios.mean(axis=0)
     # Each box is scored with scales fitted without it, as a new box will be.
     others = np.maximum(count * edge_variances - ratios, _MIN_VARIANCE * edge_variances) / (
@@ -86,5 +99,6 @@ def fit_calibration(
         scales[label] = math.sqrt((ratios[own] / edge_variances).mean())
         multiples[label] = _conformal_quantile(worst_edge[own], level) / scales[label]
     edge_scales = np.sqrt(edge_variances).tolist()
-    power, size_power = powers.tolist()
-    return Calibration(level, min_score, count, power, size_power, edge_scales, scales, multiples)
+    return Calibration(
+        level, min_score, count, knots, powers, size_power, edge_scales, scales, multiples
+    )

@@ -3,7 +3,8 @@
 import dataclasses
 import hashlib
 import json
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,14 +16,22 @@ from .boxes import edge_sides
 FORMAT_VERSION = 1
 
 
+def log_pieces(values: Tensor, knots: Sequence[float]) -> Tensor:
+    """``(..., len(knots) + 1)``: the logarithm, held within each span between ``knots``."""
+    ends = values.new_tensor([-math.inf, *knots, math.inf])
+    return values.log()[..., None].clamp(ends[:-1], ends[1:])
+
+
 @dataclasses.dataclass(frozen=True)
 class Calibration:
-    """``σ = edge_scale * class_scale * side**size_power * (raw σ / side)**power``, in pixels."""
+    """``σ = edge_scale * class_scale * side**size_power * f(raw σ / side)``, in pixels."""
 
     level: float
     min_score: float
     matches: int
-    power: float
+    knots: list[float]
+    powers: list[float]
+    """``f`` is a power law whose power changes at each of ``knots``, which are logarithms."""
     size_power: float
     edge_scales: list[float]
     """For x1, y1, x2, y2."""
@@ -40,7 +49,8 @@ class Calibration:
         scales = (
             stds.new_tensor(self.edge_scales) * stds.new_tensor(self.class_scales)[labels, None]
         )
-        stds = scales * sides**self.size_power * (stds / sides) ** self.power
+        curve = (log_pieces(stds / sides, self.knots) * stds.new_tensor(self.powers)).sum(dim=-1)
+        stds = scales * sides**self.size_power * curve.exp()
         margin = stds * stds.new_tensor(self.class_multiples)[labels, None]
         outward = stds.new_tensor([-1, -1, 1, 1])
         # A matched object always holds the box's centre, so the inner box can stop there.

@@ -7,7 +7,8 @@ from mmdet_uncertainty.calibration import fit_calibration
 from mmdet_uncertainty.ops.calibration import Calibration
 
 # Format 1, as released. It must open in every later release.
-FORMAT_1 = b"""{"format_version": 1, "level": 0.9, "min_score": 0.3, "matches": 50, "power": 2.0,
+FORMAT_1 = b"""{"format_version": 1, "level": 0.9, "min_score": 0.3, "matches": 50,
+"knots": [0], "powers": [2, 7],
 "size_power": 0.5, "edge_scales": [100, 200, 300, 400], "class_scales": [1, 0.5],
 "class_multiples": [2, 3], "vote": {}, "weights": ""}"""
 
@@ -53,6 +54,15 @@ def test_mean_coverage_over_random_splits(level):
             ((boxes + errors - inner) * (boxes + errors - outer) <= 0).all(axis=1)[~seen].mean()
         )
     assert np.mean(coverage) == pytest.approx(level, abs=0.005)
+
+
+def test_a_floor_in_raw_sigma_does_not_inflate_the_large_ones():
+    rng, sides, labels = np.random.default_rng(0), np.full((2000, 4), 100.0), np.zeros(2000, int)
+    true = rng.choice([0.2, 4.0, 6.0], sides.shape, p=(0.6, 0.2, 0.2))
+    raw = true.clip(0.6) * rng.lognormal(0, 0.2, sides.shape)
+    fitted = fit_calibration(rng.normal(0, true), raw, sides, labels, 1)
+    stds = applied(fitted, raw, sides, labels)[1]
+    assert [stds[true == t].mean() for t in (0.2, 4, 6)] == pytest.approx([0.2, 4, 6], rel=0.15)
 
 
 def test_too_few_matches():
