@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import random
 import re
 import statistics
 import subprocess
@@ -52,8 +53,9 @@ def interleaved(
 ) -> dict[str, float]:
     """Each call's median seconds, taking turns. A call drops out once it has used ``budget``."""
     times: dict[str, list[float]] = {name: [] for name in calls}
+    shuffler = random.Random(0)  # whoever follows a long call finds the caches cold
     for _ in range(rounds):
-        for name, call in calls.items():
+        for name, call in shuffler.sample(list(calls.items()), len(calls)):
             if sum(times[name]) < budget:
                 start = time.perf_counter()
                 call()
