@@ -40,7 +40,8 @@ class _Rescaling(NamedTuple):
 def _fit_powers(errors: np.ndarray, stds: np.ndarray, sides: np.ndarray) -> _Rescaling:
     # One power cannot suit both the surest edges, where raw σ meets its floor, and the least sure.
     pieces = 3 if len(errors) >= MIN_CLASS_MATCHES else 1
-    knots = np.linspace(*np.quantile(np.log(stds / sides), (0.02, 0.98)), pieces + 1)[1:-1].tolist()
+    low, high = np.quantile(np.log(stds / sides), (0.02, 0.98))
+    knots = np.linspace(low, high, pieces + 1)[1:-1].tolist()
     squared = errors**2 + _MIN_VARIANCE * sides**2
     logs = np.dstack([log_pieces(torch.from_numpy(stds / sides), knots), np.log(sides)])
     centred = logs - logs.mean(axis=0)
