@@ -72,7 +72,7 @@ class Calibration:
         except (AttributeError, KeyError, TypeError, ValueError):
             raise InputError(f"The checkpoint's calibration is damaged. {cure}.") from None
         raise InputError(
-            f"The checkpoint's calibration has format {version}, and this release reads "
+            f"The checkpoint's calibration has format {version!r}, and this release reads "
             f'{FORMAT_VERSION}. Upgrade mmdet-uncertainty.'
         )
 
