@@ -42,18 +42,16 @@ def image_size(path: Path) -> tuple[int, int]:
     try:
         with _open(path) as image:
             width, height = image.size
-            if width * height > MAX_PIXELS:
-                raise too_large
             # Pillow would decode a whole PNG in search of EXIF data.
             turned = 'exif' in image.info and image.getexif().get(_EXIF_ORIENTATION) in (5, 6, 7, 8)
     except Image.DecompressionBombError:
         raise too_large from None
     except FileNotFoundError:
         raise InputError(f'There is no image {path}. Restore it, or correct its name.') from None
-    except InputError:
-        raise
     except (OSError, ValueError):
         raise InputError(f'{path} is not a readable image. Replace or remove it.') from None
+    if width * height > MAX_PIXELS:
+        raise too_large
     return (height, width) if turned else (width, height)
 
 

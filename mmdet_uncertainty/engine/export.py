@@ -79,9 +79,9 @@ def _noise(size: tuple[int, int]) -> Tensor:
     return torch.randint(256, (*size, 3), generator=torch.Generator().manual_seed(0)).byte()
 
 
-def _trace(module: _Candidates) -> bytes:
+def _trace(module: _Candidates, has_stds: bool) -> bytes:
     head, graph, image = module.model.bbox_head, io.BytesIO(), _noise(_TRACED_SIZE)
-    names = ['boxes', 'scores', 'labels', 'stds'][: len(module(image))]
+    names = ['boxes', 'scores', 'labels'] + ['stds'] * has_stds
     axes = {name: {0: 'candidates'} for name in names} | {'image': {0: 'height', 1: 'width'}}
     # Dynamo cannot follow the data-dependent lengths that MMDetection's containers check.
     tracer: Any = dict(dynamo=False) if torch.__version__ >= '2.5' else {}
@@ -114,20 +114,14 @@ def _agrees(module: _Candidates, graph: bytes) -> bool:
     return bool((nearest < 1e-3).float().mean() > 0.8)
 
 
-def _about(model: Any, steps: list[Any], calibration: Any) -> dict[str, Any]:
-    test_cfg = model.bbox_head.test_cfg
-    settings: Any = VoteSettings.from_test_cfg(test_cfg)
-    vote = dict(
-        vars(
-            settings
-            or VoteSettings.from_test_cfg(as_voting(test_cfg, sigma_t=NO_VOTE, spread_weight=0))
-        )
-    )
+def _about(model: Any, steps: list[Any], vote: Any, calibration: Any) -> dict[str, Any]:
+    unmoved = dict(sigma_t=NO_VOTE, spread_weight=0)
+    vote = vote or VoteSettings.from_test_cfg(as_voting(model.bbox_head.test_cfg, **unmoved))
     return dict(
         format_version=1,
         categories=model.categories,
         pipeline=steps,
-        vote=vote,
+        vote=vars(vote),
         calibration=calibration and vars(calibration),
     )
 
@@ -145,9 +139,9 @@ def export_onnx(model: Any, path: Path, say: Callable[[str], None]) -> None:
         raise InputError('export needs two more packages: pip install onnx onnxruntime')
     import onnx
 
-    calibration = None
+    vote, has_stds, calibration = VoteSettings.from_test_cfg(head.test_cfg), False, None
     if isinstance(head, DenseVariance):
-        head.has_stds(voting=VoteSettings.from_test_cfg(head.test_cfg) is not None)
+        has_stds = head.has_stds(voting=vote is not None)
         calibration = model.checked_calibration()
     if head.test_cfg.get('decoding') == 'ellipse':
         say('ONNX cannot fit ellipses: the file decodes densely, and its σ is raw.')
@@ -158,7 +152,7 @@ def export_onnx(model: Any, path: Path, say: Callable[[str], None]) -> None:
     module = _Candidates(model, max(model.data_preprocessor.pad_size_divisor, 32 * pads))
     refusal = f'{type(head).__name__} cannot be exported for any image size'
     try:
-        graph = _trace(module.eval())
+        graph = _trace(module.eval(), has_stds)
         agrees = _agrees(module, graph)
     except Exception as error:  # the tracer and the runtime have a different one for each op
         raise InputError(f'{refusal}: {str(error)[:300]} Use the inferencer.') from error
@@ -172,7 +166,7 @@ def export_onnx(model: Any, path: Path, say: Callable[[str], None]) -> None:
             value = onnx.numpy_helper.to_array(stored)
             if value == _PASS_ALL:
                 stored.CopyFrom(onnx.numpy_helper.from_array(np.array(threshold, value.dtype)))
-    about = _about(model, steps, calibration)
+    about = _about(model, steps, vote, calibration)
     onnx.helper.set_model_props(content, dict(mmdet_uncertainty=json.dumps(about, default=str)))
     with replacing(path) as partial:
         partial.write_bytes(content.SerializeToString())
