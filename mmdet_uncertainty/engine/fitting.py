@@ -84,9 +84,8 @@ def _start_run(run: Path, cfg: Config, data: RunData, overwrite: bool) -> None:
         write_text(run / name, text)
 
 
-def _compare_votes(model: Any, settings: VoteSettings, data: RunData) -> dict[str, Any]:
+def _compare_votes(settings: VoteSettings, data: RunData, candidates: list[Any]) -> dict[str, Any]:
     """AP on val with plain NMS, and with the run's own suppression before and after the vote."""
-    candidates = cache_candidates(model, data.val)
     soft = 'NMS' if settings.method == 'hard' else 'soft-NMS'
     rows = {
         'NMS': dataclasses.replace(settings, method='hard', sigma_t=NO_VOTE),
@@ -121,7 +120,7 @@ def fit(
     draft.unlink()
 
     metrics: dict[str, Any] = dict(images={k: len(v.labels.images) for k, v in vars(data).items()})
-    owner = voting_owners(model)[0]
+    owner, settings = voting_owners(model)[0], None
     if final_head(owner).has_nms:
         say('Choosing the vote’s settings.')
         own = VoteSettings.from_test_cfg(owner.test_cfg)
@@ -130,7 +129,6 @@ def fit(
         settings = tune_spread(tune_vote(start, *cached), *cached)
         owner.test_cfg = as_voting(owner.test_cfg, **vars(settings))
         run_config.save_vote(cfg, settings)
-        metrics |= dict(vote=vars(settings), comparison=_compare_votes(model, settings, data))
     if level is not None:
         try:
             metrics['calibration'] = vars(
@@ -140,7 +138,13 @@ def fit(
             say(f'σ stays raw. {error} `mmdet-uncertainty calibrate` can do it later.')
 
     say('Evaluating.')
-    records = as_records(data.val.labels, Predictor(model).each_image(data.val))
+    if settings:
+        candidates = cache_candidates(model, data.val)
+        metrics |= dict(vote=vars(settings), comparison=_compare_votes(settings, data, candidates))
+        detections = [model.apply_calibration(found) for found in settings.vote(candidates)]
+    else:
+        detections = Predictor(model).each_image(data.val)
+    records = as_records(data.val.labels, detections)
     found = from_records(records, data.val.labels, run / _RESULTS)
     metrics |= summarise(data.val.labels, found)
     run_config.final_head_cfg(cfg.model).loss_bbox.pop('retrofit', None)

@@ -81,15 +81,20 @@ class DetectorWithStds(nn.Module):
     # Calibration
 
     def predict(self, *args: Any, **kwargs: Any) -> Any:
-        calibration = self.checked_calibration()
+        calibrated = self.checked_calibration() is not None
         samples = super().predict(*args, **kwargs)  # type: ignore[misc]
-        for sample in samples if calibration else ():
-            found = sample.pred_instances
-            found.raw_bbox_stds = found.bbox_stds
-            calibrated = calibration.apply(found.bboxes, found.bbox_stds, found.labels)  # type: ignore[union-attr]
-            found.bbox_stds, found.inner_bboxes, found.outer_bboxes = calibrated
-            found.set_metainfo(dict(coverage_level=calibration.level))  # type: ignore[union-attr]
+        for sample in samples if calibrated else ():
+            self.apply_calibration(sample.pred_instances)
         return samples
+
+    def apply_calibration(self, found: Any) -> Any:
+        """Calibrate one image's σ and add its bands, in place, if there is a calibration."""
+        if self.calibration:
+            found.raw_bbox_stds = found.bbox_stds
+            calibrated = self.calibration.apply(found.bboxes, found.bbox_stds, found.labels)
+            found.bbox_stds, found.inner_bboxes, found.outer_bboxes = calibrated
+            found.set_metainfo(dict(coverage_level=self.calibration.level))
+        return found
 
     def checked_calibration(self) -> Calibration | None:
         if self.calibration is None or not self._final_head().has_stds(voting=False):
