@@ -9,7 +9,7 @@ import numpy as np
 from mmcv.transforms import BaseTransform
 from mmdet.datasets.transforms import Resize
 from mmdet.registry import TRANSFORMS
-from mmdet.structures.bbox import autocast_box_type
+from mmdet.structures.bbox import HorizontalBoxes, autocast_box_type
 
 
 @TRANSFORMS.register_module()
@@ -20,10 +20,15 @@ class CropAroundObject(BaseTransform):
 
     Args:
         size: the crop's side in pixels.
-        zoom: range of the log-uniform zoom. It is lowered until the chosen object fits.
+        zoom: range of the log-uniform zoom.
         min_size: prefer objects whose shorter side is at least this after the zoom.
+        max_size: the zoom is lowered until the chosen object's longer side is at most this; by
+            default, until it fits. Above ``size``, boxes are not clipped to the crop, so that a
+            network learns a large object's size from a part of it.
+        turn: the largest rotation, in degrees. A box follows the ellipse inside it.
         background: share of crops that are placed anywhere.
-        min_visible: objects with less of their area in the crop are marked as ignored.
+        min_visible: objects with less of their area in the crop are marked as ignored, unless
+            they fill that share of the crop.
     """
 
     def __init__(
@@ -31,10 +36,13 @@ class CropAroundObject(BaseTransform):
         size: int = 192,
         zoom: Sequence[float] = (0.7, 1.6),
         min_size: float = 14,
+        max_size: float | None = None,
+        turn: float = 0,
         background: float = 0.15,
         min_visible: float = 0.6,
     ) -> None:
-        self.size, self.zoom, self.min_size = size, zoom, min_size
+        self.size, self.zoom, self.turn = size, zoom, turn
+        self.min_size, self.max_size = min_size, max_size or 0.9 * size
         self.background, self.min_visible = background, min_visible
 
     def _place(self, boxes: np.ndarray, image_size: np.ndarray) -> tuple[float, np.ndarray]:
@@ -45,29 +53,33 @@ class CropAroundObject(BaseTransform):
             sides = boxes[:, 2:] - boxes[:, :2]
             odds = np.clip(sides.min(axis=1) * zoom / self.min_size, 1e-3, 1).astype(float) ** 8
             chosen = np.random.choice(len(boxes), p=odds / odds.sum())
-            zoom = min(zoom, 0.9 * self.size / max(sides[chosen].max(), 1))
-            low, high = boxes[chosen, 2:] * zoom - self.size, boxes[chosen, :2] * zoom
+            zoom = min(zoom, self.max_size / max(sides[chosen].max(), 1))
+            low, high = np.sort([boxes[chosen, 2:] * zoom - self.size, boxes[chosen, :2] * zoom], 0)
         slack = np.maximum(image_size * zoom - self.size, 0)
         return zoom, np.random.uniform(np.clip(low, 0, slack), np.clip(high, 0, slack)).round()
 
     @autocast_box_type()
     def transform(self, results: dict[str, Any]) -> dict[str, Any]:
-        image, boxes = results['img'], results['gt_bboxes']
-        ignored = results['gt_ignore_flags']
-        zoom, corner = self._place(boxes.numpy()[~ignored], np.array(image.shape[1::-1]))
+        image, ignored = results['img'], results['gt_ignore_flags']
+        labelled = results['gt_bboxes'].numpy()
+        zoom, corner = self._place(labelled[~ignored], np.array(image.shape[1::-1]))
+        angle = np.random.triangular(-1, 0, 1) * self.turn if self.turn else 0
+        rotation = cv2.getRotationMatrix2D((self.size / 2, self.size / 2), angle, 1)
+        linear, shift = zoom * rotation[:, :2], rotation @ [*-corner, 1]
         # OpenCV's coordinates are those of pixel centres.
-        matrix = np.column_stack([zoom * np.eye(2), (zoom - 1) / 2 - corner])
+        matrix = np.column_stack([linear, shift + (linear.sum(axis=1) - 1) / 2])
         crop_size = (self.size, self.size)
         results['img'] = cv2.warpAffine(image, matrix, crop_size, borderValue=(114, 114, 114))
         results['img_shape'] = crop_size
 
-        boxes.rescale_((zoom, zoom))
-        boxes.translate_(tuple(-corner))
-        areas = boxes.areas
-        boxes.clip_(crop_size)
-        visible = (boxes.areas / areas).numpy()
+        centres = (labelled[:, :2] + labelled[:, 2:]) / 2 @ linear.T + shift
+        radii = np.sqrt((labelled[:, 2:] - labelled[:, :2]) ** 2 @ linear.T**2) / 2
+        whole = HorizontalBoxes(np.hstack([centres - radii, centres + radii]).astype(np.float32))
+        inside = whole.clone()
+        inside.clip_(crop_size)
+        visible = (inside.areas / whole.areas.clamp(max=self.size**2)).numpy()
         kept = visible > 0
-        results['gt_bboxes'] = boxes[kept]
+        results['gt_bboxes'] = (whole if self.max_size > self.size else inside)[kept]
         results['gt_bboxes_labels'] = results['gt_bboxes_labels'][kept]
         results['gt_ignore_flags'] = (ignored | (visible < self.min_visible))[kept]
         return results

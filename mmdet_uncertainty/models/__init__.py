@@ -3,6 +3,7 @@
 from . import pretrained
 from .losses import IoULoss, KLLoss
 from .task_modules import CornerBBoxCoder
+from .timm_backbone import TimmBackbone
 from .unitbox import VGG16, UnitBox, UnitBoxHead
 from .variance import register_head
 
@@ -11,6 +12,7 @@ __all__ = [
     'CornerBBoxCoder',
     'IoULoss',
     'KLLoss',
+    'TimmBackbone',
     'UnitBox',
     'UnitBoxHead',
     'pretrained',
