@@ -15,8 +15,11 @@ class Blobs(NamedTuple):
     """``(K,)``: the map's largest value in the blob."""
 
 
-def fit_ellipses(confidence: Tensor, threshold: float) -> Blobs:
-    """Fit each connected region of an ``(H, W)`` map above ``threshold`` by its second moments.
+def fit_ellipses(confidence: Tensor, *thresholds: float) -> Blobs:
+    """Fit each connected region of an ``(H, W)`` map above a threshold by its second moments.
+
+    Each peak is cut at the highest threshold below it. A high one parts clear neighbours, and a
+    low one finds the faint.
 
     >>> import torch
     >>> confidence = torch.zeros(8, 8)
@@ -24,9 +27,17 @@ def fit_ellipses(confidence: Tensor, threshold: float) -> Blobs:
     >>> fit_ellipses(confidence, 0.5).points
     tensor([[4., 3.]])
     """
+    values, levels = confidence.numpy(force=True), sorted(thresholds)
+    found = []
+    for threshold, ceiling in zip(levels, [*levels[1:], np.inf]):
+        ellipses, points, peaks = _blobs_above(values, threshold)
+        found.append([part[peaks <= ceiling] for part in (ellipses, points, peaks)])
+    return Blobs(*(confidence.new_tensor(np.concatenate(parts)) for parts in zip(*found)))
+
+
+def _blobs_above(values: np.ndarray, threshold: float) -> tuple[np.ndarray, ...]:
     import cv2
 
-    values = confidence.numpy(force=True)
     mask = values > threshold
     count, blob_of = cv2.connectedComponents(mask.view(np.uint8), connectivity=4)
     count -= 1  # the background
@@ -55,4 +66,4 @@ def fit_ellipses(confidence: Tensor, threshold: float) -> Blobs:
     peaks = np.full(count, threshold, values.dtype)
     np.maximum.at(peaks, blob, values[mask])
     ellipses = np.stack([centre_x, centre_y, major, minor, angle], axis=1)
-    return Blobs(*(confidence.new_tensor(part) for part in (ellipses, points, peaks)))
+    return ellipses, points, peaks

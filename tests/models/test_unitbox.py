@@ -72,6 +72,13 @@ def test_ellipse_fit():
     assert blobs.peaks.tolist() == pytest.approx([0.8])
 
 
+def test_several_thresholds_part_neighbours_and_keep_the_faint():
+    confidence = torch.tensor([[0.95, 0.6, 0.92, 0, 0.2, 0.3, 0, 0.4, 0.7]])
+    blobs = fit_ellipses(confidence, 0.9, 0.1, 0.5)
+    found = sorted(zip(blobs.points[:, 0].tolist(), blobs.peaks.tolist()))
+    np.testing.assert_allclose(found, [(0.5, 0.95), (2.5, 0.92), (5, 0.3), (8.5, 0.7)], 1e-6)
+
+
 def test_targets():
     boxes = np.array([[14.0, 14, 26, 26], [0, 0, 40, 40]])
     owners = paint_owners(boxes, np.array([[30.0, 0, 50, 30]]), (45, 55), (64, 64), 1, 0.6)
@@ -120,6 +127,22 @@ def test_loss_by_hand_and_ignored_regions():
     assert losses['loss_confidence'].item() == pytest.approx(3 * 48 * math.log(2) / 5)
     losses['loss_confidence'].backward()
     assert not logits.grad[..., 6:].any() and not logits.grad[..., 8, :].any()
+
+
+def test_size_balance_and_background_size_by_hand():
+    head = UnitBoxHead(
+        strides=(1, 1), positive_radius=0.01, size_balance=0.5, min_size=3, background_size=2
+    )
+    # Each has one positive pixel, but for an ignored box of 4 pixels and one that is background.
+    boxes = torch.tensor([[0.0, 0, 5, 5], [0, 6, 3, 9], [6, 0, 8, 2], [6, 6, 7, 7]])
+    truth = InstanceData(bboxes=boxes, labels=torch.zeros(4, dtype=torch.long))
+    maps = [torch.zeros(1, 1, 10, 10)], [torch.full((1, 4, 10, 10), 0.5)]
+    losses = head.loss_by_feat(*maps, [truth], [dict(img_shape=(10, 10))])
+    large, small = 40 / 5, 40 / 3
+    expected = (large * math.log(25) + small * math.log(9)) / (large + small)
+    assert losses['loss_bbox'].item() == pytest.approx(expected)
+    expected = (94 + large + small) * math.log(2) / (large + small)
+    assert losses['loss_confidence'].item() == pytest.approx(expected)
 
 
 def detector(**head):

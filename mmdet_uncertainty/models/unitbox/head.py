@@ -36,6 +36,7 @@ _TEST_DEFAULTS = dict(
     nms=dict(type='nms', iou_threshold=0.5),
     max_per_img=1000,
 )
+_TYPICAL_AREA = 40**2  # of an object whose pixels `size_balance` leaves alone
 
 
 @MODELS.register_module()
@@ -59,12 +60,16 @@ class UnitBoxHead(BaseDenseHead):
         per_pixel: train on the upsampled maps, as in the paper, or only on their cells.
         positive_radius: axes of an object's positive ellipse, as a share of its sides.
         min_size: objects with a shorter side, in pixels, are ignored in training.
-        quality_aware: the confidence learns the IoU of the pixel's box with a focal loss, and all
-            objects count alike whatever their size. Otherwise it is the paper's cross-entropy.
+        background_size: objects with a shorter side count as background instead.
+        size_balance: a positive pixel counts in proportion to its object's area to the minus this
+            power. At 0, the paper's, large objects outweigh the small; at 1 all count alike.
+        quality_aware: the confidence learns the IoU of the pixel's box with a focal loss, and small
+            objects' boxes count more. Otherwise it is the paper's cross-entropy.
         confidence_weight: the confidence loss's weight in the sum.
         loss_bbox: given the boxes ``(-l, -t, r, b)``; ``MSELoss`` is the paper's L2 baseline.
         test_cfg: ``decoding`` is ``'ellipse'`` (one box per blob above ``blob_thr``) or ``'dense'``
-            (every cell above ``score_thr`` proposes one); the other keys are MMDetection's.
+            (every cell above ``score_thr`` proposes one); the other keys are MMDetection's. With
+            several ``blob_thr``, each blob is cut at the highest one below its peak.
     """
 
     def __init__(
@@ -82,6 +87,8 @@ class UnitBoxHead(BaseDenseHead):
         per_pixel: bool = True,
         positive_radius: float = 0.6,
         min_size: float = 0,
+        background_size: float = 0,
+        size_balance: float = 0,
         quality_aware: bool = False,
         confidence_weight: float = 1.0,
         loss_bbox: dict[str, Any] | None = None,
@@ -105,11 +112,15 @@ class UnitBoxHead(BaseDenseHead):
             self.reaches.append(factor * reach if factor < max(factors) else math.inf)
         self.per_pixel, self.positive_radius, self.min_size = per_pixel, positive_radius, min_size
         self.quality_aware, self.confidence_weight = quality_aware, confidence_weight
+        self.background_size, self.size_balance = background_size, size_balance
         self.train_cfg = train_cfg
         reject_unknown("UnitBoxHead's test_cfg", test_cfg or {}, _TEST_DEFAULTS)
         self.test_cfg = ConfigDict(_TEST_DEFAULTS | dict(test_cfg or {}))
         if self.test_cfg.decoding not in ('ellipse', 'dense'):
             raise InputError("UnitBoxHead: test_cfg's decoding must be 'ellipse' or 'dense'.")
+        thresholds = np.atleast_1d(self.test_cfg.blob_thr)
+        if not (len(thresholds) and all(0 < threshold < 1 for threshold in thresholds)):
+            raise InputError("UnitBoxHead: test_cfg's blob_thr must be above 0 and below 1.")
 
         def branch(channels: int, outputs: int, bias: float) -> tuple[nn.Module, nn.Conv2d]:
             widths = [channels] + [feat_channels] * stacked_convs
@@ -159,11 +170,12 @@ class UnitBoxHead(BaseDenseHead):
         """``paint_owners`` for one image and level."""
         labelled = boxes.numpy(force=True)
         sides = labelled[:, 2:] - labelled[:, :2]
-        too_small = sides.min(axis=1) < self.min_size
+        background = sides.min(axis=1) < self.background_size
+        too_small = background | (sides.min(axis=1) < self.min_size)
         # An object near a limit is taught to both levels, so that neither has to draw a line.
         low, high = [0, *self.size_limits, math.inf][level : level + 2]
         wanted = ~too_small & (sides.max(axis=1) >= 0.8 * low) & (sides.max(axis=1) < high / 0.8)
-        regions = [labelled[too_small]]
+        regions = [labelled[too_small & ~background]]
         if ignored is not None:
             regions.append(get_box_tensor(ignored.bboxes).numpy(force=True))
         owners = paint_owners(
@@ -200,19 +212,22 @@ class UnitBoxHead(BaseDenseHead):
                 read = read_at(distances[level][image], self.box_strides[level], points)
                 pred = boxes_around(torch.zeros_like(points), read)
                 target = boxes[owner] - points.repeat(1, 2)
-                quality = weight = torch.ones_like(points[:, 0])
+                areas = (boxes[:, 2:] - boxes[:, :2]).prod(dim=1)
+                weight = balance = (areas[owner] / _TYPICAL_AREA) ** -self.size_balance
+                quality = torch.ones_like(weight)
                 counted[image, 0] = owners != IGNORED
+                counted[image, 0, y, x] = balance
                 if self.quality_aware:
                     quality = bbox_overlaps(pred.detach(), target, is_aligned=True)
-                    weight = 1 / torch.bincount(owner, minlength=1)[owner].sqrt()
+                    weight = weight / torch.bincount(owner, minlength=1)[owner].sqrt()
                 wanted[image, truth.labels[owner], y, x] = quality
-                positives.append((pred, target, weight))
+                positives.append((pred, target, weight, balance))
             loss = F.binary_cross_entropy_with_logits(upsampled, wanted, reduction='none')
             if self.quality_aware:
                 loss = loss * (upsampled.sigmoid() - wanted) ** 2
             confidence_loss = confidence_loss + (loss * counted).sum()
 
-        pred, target, weight = (torch.cat(part) for part in zip(*positives))
+        pred, target, weight, balance = (torch.cat(part) for part in zip(*positives))
         # A floor, or a batch with next to no positives would outweigh all the others.
         floor = len(batch_img_metas) * (self.confidence_strides[0] ** 2 if self.per_pixel else 1)
         box_loss = pred.sum()
@@ -220,7 +235,7 @@ class UnitBoxHead(BaseDenseHead):
             per_edge = weight[:, None].expand(-1, 4)
             box_loss = self.loss_bbox(pred, target, per_edge, avg_factor=weight.sum())
         return dict(
-            loss_confidence=self.confidence_weight * confidence_loss / max(len(pred), floor),
+            loss_confidence=self.confidence_weight * confidence_loss / balance.sum().clamp(floor),
             loss_bbox=box_loss,
         )
 
@@ -231,13 +246,15 @@ class UnitBoxHead(BaseDenseHead):
     def _seeds(self, logits: Tensor, level: int, size: Sequence[int], cfg: Any) -> InstanceData:
         """The ``points`` of one image and level at which to read a box, with scores and labels."""
         if cfg.decoding == 'ellipse':
-            threshold = math.log(cfg.blob_thr / (1 - cfg.blob_thr))
+            thresholds = [math.log(p / (1 - p)) for p in np.atleast_1d(cfg.blob_thr)]
             seeds = []
             for label, class_logits in enumerate(logits):
                 # Upsampling cannot raise a map above its own peak.
-                there = class_logits.max() > threshold
+                there = class_logits.max() > min(thresholds)
                 pixels = self.confidence_map(class_logits[None], level, size)[0] if there else None
-                blobs = fit_ellipses(class_logits[:1, :1] if pixels is None else pixels, threshold)
+                blobs = fit_ellipses(
+                    class_logits[:1, :1] if pixels is None else pixels, *thresholds
+                )
                 labels = torch.full_like(blobs.peaks, label, dtype=torch.long)
                 seeds.append((blobs.points, blobs.peaks.sigmoid(), labels, blobs.ellipses))
             points, scores, labels, ellipses = (torch.cat(part) for part in zip(*seeds))
