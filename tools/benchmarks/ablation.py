@@ -31,6 +31,7 @@ STUDIES = (
 )
 SOFT = VoteSettings(min_score=0.05, max_num=100)
 HARD = dataclasses.replace(SOFT, method='hard')
+PLAIN = dataclasses.replace(HARD, sigma_t=NO_VOTE)
 CONTROLS = ('control: equal variances', 'control: score alone')
 DRAWS = 300
 
@@ -59,11 +60,11 @@ def rows_of(stock: Path, swapped: Path, min_size: float) -> dict[str, Any]:
         split(swapped, 'val', min_size),
         split(swapped, 'tune'),
     )
-    hard, soft = (dataclasses.replace(s, sigma_t=NO_VOTE) for s in (HARD, SOFT))
+    soft = dataclasses.replace(SOFT, sigma_t=NO_VOTE)
     rows = {
-        'stock': precision_after(hard, *stock_val),
+        'stock': precision_after(PLAIN, *stock_val),
         'stock, soft-NMS': precision_after(soft, *stock_val),
-        'KL loss': precision_after(hard, *val),
+        'KL loss': precision_after(PLAIN, *val),
         'KL loss, voting': precision_after(HARD, *val),
         'KL loss, soft-NMS, voting': precision_after(SOFT, *val),
         'our best': precision_after(tune_vote(SOFT, *tune), *val),

@@ -1,32 +1,59 @@
 """UnitBox on wider_face: the paper's network, the quick start and FCOS, and the paper's speed."""
 
+import functools
 import json
 from pathlib import Path
-from typing import Any
 
 import common
 import numpy as np
 import torch
 import torchvision
+from ablation import PLAIN, split
 
+from mmdet_uncertainty.datasets.folder import LabelledImages, open_labelled_images
 from mmdet_uncertainty.datasets.images import read_image
-from mmdet_uncertainty.datasets.labels import read_labels
-from mmdet_uncertainty.datasets.results import read_results
-from mmdet_uncertainty.engine.loading import load_detector
-from mmdet_uncertainty.engine.predicting import Predictor
+from mmdet_uncertainty.datasets.labels import Labels
+from mmdet_uncertainty.datasets.results import Detections, read_results
+from mmdet_uncertainty.engine.loading import load_detector, model_files
+from mmdet_uncertainty.engine.predicting import Predictor, as_detections, as_records
 from mmdet_uncertainty.evaluation.precision import AveragePrecision
+from mmdet_uncertainty.files import write_json
 from mmdet_uncertainty.shipped import find_config
 
-PAPER = find_config('unitbox_vgg16_2k_wider-sample')
+PAPER = find_config('unitbox_vgg16_5k_wider-sample')
+CHECKPOINT = 'iter_5000.pth'
 
 
-def scores(labels_file: Path, results: Path) -> dict[str, float]:
+def scores(labels: Labels, found: Detections) -> dict[str, float]:
     figures = {}
     for suffix, min_size in (('', common.FACE_SIZE), (', all sizes', 0)):
-        labels = read_labels(labels_file).ignoring_smaller_than(min_size)
-        summary = AveragePrecision(labels, read_results(results, labels)).summary()
+        summary = AveragePrecision(labels.ignoring_smaller_than(min_size), found).summary()
         figures |= {name + suffix: summary[name] for name in ('AP', 'AP50')}
     return figures
+
+
+def run_paper_network(data: Path, run: Path) -> None:
+    """``mim train`` and ``mim test``, with their minutes, and then ``predict --fast``."""
+    checkpoint, options = run / CHECKPOINT, ('--work-dir', run, '--cfg-options')
+    if not (run / 'minutes.json').exists():
+        no_val = 'val_cfg=None', 'val_dataloader=None', 'val_evaluator=None'
+        train = 'train', 'mmdet', PAPER, *options, *no_val
+        test = 'test', 'mmdet', PAPER, '--checkpoint', checkpoint, *options
+        test += (f'test_evaluator.outfile_prefix={run}/val',)
+        minutes = {c[0]: common.command('mim', *c, DATA_ROOT=data) / 60 for c in (train, test)}
+        write_json(run / 'minutes.json', minutes)
+    if not (run / 'fast/results.json').exists():
+        inputs, fast = (PAPER, checkpoint, data / 'val.json'), ('--fast', '--confidence')
+        common.command('mmdet-uncertainty', 'predict', *inputs, *fast, '--out', run / 'fast')
+
+
+def at_one_scale(run: Path, val: LabelledImages) -> Path:
+    """The results of a run without its pyramid."""
+    if not (results := run / 'one_scale.json').exists():
+        model = load_detector(*model_files([run]))
+        model.bbox_head.pyramid = ()
+        write_json(results, as_records(val.labels, Predictor(model, fast=True).each_image(val)))
+    return results
 
 
 @torch.no_grad()
@@ -52,51 +79,36 @@ def speed(checkpoint: Path, image: np.ndarray) -> dict[str, float]:
 def main() -> None:
     args = common.parser(__doc__).parse_args()
     data, paper = args.data / 'wider_face', args.work_dir / 'wider_face_paper'
-    checkpoint, work = paper / 'iter_2000.pth', ('--work-dir', paper)
-    if not checkpoint.exists():
-        no_val = 'val_cfg=None', 'val_dataloader=None', 'val_evaluator=None'
-        common.command(
-            'mim', 'train', 'mmdet', PAPER, *work, '--cfg-options', *no_val, DATA_ROOT=data
+    val = open_labelled_images(data / 'val.json')
+    run_paper_network(data, paper)
+    ours, fcos = (
+        common.fit(args.work_dir / f'wider_face_{name}_0', data, '--config', config)
+        for name, config in (
+            ('unitbox', 'quickstart/unitbox'),
+            ('fcos', common.CONFIGS / 'fcos_faces.py'),
         )
-    if not (paper / 'val.bbox.json').exists():
-        options = '--cfg-options', f'test_evaluator.outfile_prefix={paper}/val'
-        common.command(
-            'mim',
-            'test',
-            'mmdet',
-            PAPER,
-            '--checkpoint',
-            checkpoint,
-            *work,
-            *options,
-            DATA_ROOT=data,
-        )
-    if not (paper / 'fast/results.json').exists():
-        options = '--fast', '--confidence', '--out', paper / 'fast'
-        common.command(
-            'mmdet-uncertainty', 'predict', PAPER, checkpoint, data / 'val.json', *options
-        )
-
-    models: dict[str, Any] = {
-        "the paper's network": (paper / 'val.bbox.json', paper),
-        'the same, `predict --fast`': (paper / 'fast/results.json', paper),
+    )
+    read = functools.partial(read_results, labels=val.labels)
+    models = {
+        "the paper's network": (read(paper / 'val.bbox.json'), paper),
+        'the same, `predict --fast`': (read(paper / 'fast/results.json'), paper),
+        'quickstart/unitbox': (read(ours / 'val_results.json'), ours / 'log'),
+        'the same, at one scale': (read(at_one_scale(ours, val)), ours / 'log'),
+        'stock FCOS': (as_detections(val, PLAIN.vote(split(fcos, 'val')[1])), fcos / 'log'),
     }
-    for title, name, config in (
-        ('quickstart/unitbox', 'unitbox', 'quickstart/unitbox'),
-        ('FCOS, with σ, soft-NMS and voting', 'fcos', common.CONFIGS / 'fcos_faces.py'),
-    ):
-        run = common.fit(args.work_dir / f'wider_face_{name}_0', data, '--config', config)
-        models[title] = run / 'val_results.json', run / 'log'
     figures = {
-        title: scores(data / 'val.json', results) | {'training, min': common.training_minutes(log)}
-        for title, (results, log) in models.items()
+        title: scores(val.labels, found) | {'training, min': common.training_minutes(log)}
+        for title, (found, log) in models.items()
     }
     rows = [(title, *(f'{value:.1f}' for value in row.values())) for title, row in figures.items()]
     common.publish('faces', figures, ('', *figures['quickstart/unitbox']), rows)
+    minutes = json.loads((paper / 'minutes.json').read_text())
+    header = [f'`mim {name}`, min' for name in minutes]
+    common.publish('unitbox-minutes', minutes, header, [[f'{m:.1f}' for m in minutes.values()]])
 
     images = json.loads((data / 'val.json').read_text())['images']
     name = next(i['file_name'] for i in images if (i['width'], i['height']) == (640, 480))
-    ms = speed(checkpoint, read_image(data / 'images' / name))
+    ms = speed(paper / CHECKPOINT, read_image(data / 'images' / name))
     common.publish('unitbox-speed', ms, ('640×480', 'ms'), [(k, f'{v:.1f}') for k, v in ms.items()])
 
 

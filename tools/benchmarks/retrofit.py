@@ -7,11 +7,12 @@ from typing import Any
 
 import common
 import torch
-from ablation import STUDIES, rows_of
+from ablation import PLAIN, STUDIES, split
 from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
 
 from mmdet_uncertainty.engine.loading import COCO_IDS, read_checkpoint, write_checkpoint
+from mmdet_uncertainty.engine.tuning import precision_after
 
 # Hugging Face's names to MMDetection's, applied in order.
 _RENAMES = (
@@ -84,7 +85,7 @@ def main() -> None:
         'DETR on coco, retrofitted': detr,
     }
     figures = {title: correlations(run) for title, run in runs.items()}
-    stock_ap = rows_of(stock, full, 0)['stock'].summary()['AP']
+    stock_ap = precision_after(PLAIN, *split(stock, 'val')).summary()['AP']
     rows = [
         (
             title,

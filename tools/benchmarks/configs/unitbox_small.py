@@ -1,5 +1,5 @@
 # The paper's head on a ResNet-18's maps of the same strides, which trains five times as fast.
-_base_ = '../../../configs/unitbox/unitbox_vgg16_2k_wider-sample.py'
+_base_ = ['../../../configs/_base_/unitbox_vgg16.py', '../../../configs/_base_/face_crops.py']
 
 model = dict(
     backbone=dict(
@@ -16,6 +16,7 @@ model = dict(
     ),
     bbox_head=dict(in_channels=(128, 256)),
 )
+train_dataloader = dict(batch_size=4)
 train_cfg = dict(max_iters=400)
 default_hooks = dict(checkpoint=dict(interval=100, max_keep_ckpts=-1, save_optimizer=False))
 val_cfg = val_dataloader = val_evaluator = None
