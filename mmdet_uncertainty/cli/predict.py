@@ -75,7 +75,7 @@ def run(args: argparse.Namespace) -> None:
             classes = model.dataset_meta['classes']
             save(draw_detections(image[..., ::-1], pred, classes, args.score_thr), outputs[0], name)
         if args.confidence:
-            save(draw_confidence(image[..., ::-1], sample), outputs[1], name)
+            save(draw_confidence(image[..., ::-1], sample, args.score_thr), outputs[1], name)
         if number % 100 == 0:
             say(f'{number}/{len(images)} images')
     write_json(args.out / 'results.json', records)

@@ -100,13 +100,14 @@ def draw_detections(
     return picture
 
 
-def draw_confidence(image: np.ndarray, sample: Any) -> Image.Image:
-    """An RGB image under UnitBox's confidence map, with the ellipses that were fitted to it."""
+def draw_confidence(image: np.ndarray, sample: Any, score_thr: float) -> Image.Image:
+    """An RGB image under UnitBox's confidence map, with the ellipses that reach ``score_thr``."""
     confidence = cv2.resize(sample.confidence.numpy(force=True), image.shape[1::-1])
     heat = cv2.applyColorMap((255 * confidence).astype(np.uint8), cv2.COLORMAP_INFERNO)[..., ::-1]
     picture = Image.blend(Image.fromarray(image), Image.fromarray(heat), 0.6)
     pen, circle = ImageDraw.Draw(picture), np.linspace(0, 2 * np.pi, 48)
-    ellipses = sample.pred_instances.get('ellipses')
+    found = sample.pred_instances
+    ellipses = found[found.scores >= score_thr].get('ellipses')
     for x, y, major, minor, angle in () if ellipses is None else ellipses.tolist():
         outline = (
             x + 1j * y + np.exp(1j * angle) * (major * np.cos(circle) + 1j * minor * np.sin(circle))

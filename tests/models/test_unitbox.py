@@ -14,6 +14,7 @@ from mmdet_uncertainty import VGG16, InputError, UnitBoxHead
 from mmdet_uncertainty.models.unitbox.targets import IGNORED, NEGATIVE, paint_owners
 from mmdet_uncertainty.ops.ellipses import fit_ellipses
 from mmdet_uncertainty.ops.maps import read_at, upsample_and_crop
+from mmdet_uncertainty.visualization.bands import draw_confidence
 
 NO_BOXES = np.zeros((0, 4))
 
@@ -77,6 +78,17 @@ def test_several_thresholds_part_neighbours_and_keep_the_faint():
     blobs = fit_ellipses(confidence, 0.9, 0.1, 0.5)
     found = sorted(zip(blobs.points[:, 0].tolist(), blobs.peaks.tolist()))
     np.testing.assert_allclose(found, [(0.5, 0.95), (2.5, 0.92), (5, 0.3), (8.5, 0.7)], 1e-6)
+
+
+def test_the_picture_has_only_the_ellipses_that_reach_the_threshold():
+    ellipses = torch.tensor([[10.5, 10.5, 6, 3, 0], [30.5, 10.5, 6, 3, 0]])
+    found = sample([], size=(20, 40))
+    found.set_metainfo(dict(scale_factor=(1, 1)))
+    found.confidence = torch.zeros(20, 40)
+    found.pred_instances = InstanceData(ellipses=ellipses, scores=torch.tensor([0.9, 0.1]))
+    picture = np.array(draw_confidence(np.zeros((20, 40, 3), np.uint8), found, 0.3))
+    y, x = np.nonzero(picture[..., 1] == 255)
+    assert (x.min(), y.min(), x.max(), y.max()) == (4, 7, 16, 13)
 
 
 def test_targets():
