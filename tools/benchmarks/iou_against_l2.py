@@ -15,7 +15,8 @@ from mmdet_uncertainty.visualization.plots import line_chart
 
 CONFIG = common.CONFIGS / 'unitbox_small.py'
 LOSSES = {'IoU loss': ('mmdet_uncertainty.IoULoss', 2.0), 'L2 loss': ('MSELoss', 0.003)}
-RATES, STEPS, SCALES = (1e-4, 3e-4, 1e-3), (100, 200, 300, 400), (0.5, 1.0, 1.5, 2.0, 3.0)
+RATES = (1e-4, 3e-4, 1e-3, 3e-3, 1e-2)
+STEPS, SCALES = (100, 200, 300, 400), (0.5, 1.0, 1.5, 2.0, 3.0)
 
 
 def precision(
