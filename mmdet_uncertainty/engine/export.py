@@ -11,7 +11,6 @@ from unittest import mock
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from mmdet.models.utils import misc
 from mmengine.config import ConfigDict
 from torch import Tensor, nn
@@ -23,6 +22,7 @@ from ..models.variance import VoteSettings
 from ..models.variance.dense import DenseVariance
 from ..models.variance.vote import as_voting
 from ..ops.boxes import clip_to_image
+from ..ops.maps import pad_to_multiple
 from ..ops.voting_terms import NO_VOTE
 from .predicting import image_steps
 
@@ -57,8 +57,7 @@ class _Candidates(nn.Module):
         x = image.float().permute(2, 0, 1)
         x = x[[2, 1, 0]] if preprocessor._channel_conversion else x
         x = (x - preprocessor.mean) / preprocessor.std if preprocessor._enable_normalize else x
-        down, across = ((self.divisor - side % self.divisor) % self.divisor for side in size)
-        x = F.pad(x[None], (0, across, 0, down), value=preprocessor.pad_value)
+        x = pad_to_multiple(x[None], self.divisor, preprocessor.pad_value)
 
         cfg = ConfigDict({**head.test_cfg, 'score_thr': _PASS_ALL, 'min_bbox_size': -1})
         cfg.update(decoding='dense', nms=None)

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import Any, cast
 
-import torch.nn.functional as F
 from mmdet.registry import MODELS
 from mmengine.model import BaseModule
 from mmengine.runner import CheckpointLoader
 from torch import Tensor
 
 from ..errors import InputError
+from ..ops.maps import pad_to_multiple
 
 
 @MODELS.register_module()
@@ -64,5 +64,4 @@ class TimmBackbone(BaseModule):
     def forward(self, x: Tensor) -> tuple[Tensor, ...]:
         """``(B, 3, H, W)`` to one map per output stage, which covers at least the whole image."""
         # Unpadded strided convolutions drop the last rows, and fail on a tiny image.
-        down, across = ((self._stride - side % self._stride) % self._stride for side in x.shape[2:])
-        return tuple(self.net(F.pad(x, (0, across, 0, down))))
+        return tuple(self.net(pad_to_multiple(x, self._stride)))

@@ -10,6 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
+def pad_to_multiple(images: Tensor, divisor: int, value: float = 0) -> Tensor:
+    """Pad ``(..., H, W)`` below and on the right until ``divisor`` divides both sides."""
+    down, across = ((divisor - side % divisor) % divisor for side in images.shape[-2:])
+    return F.pad(images, (0, across, 0, down), value=value)
+
+
 def upsample_and_crop(maps: Tensor, factor: int, size: Sequence[int]) -> Tensor:
     """``(B, C, h, w)`` to ``(B, C, *size)``, linearly and aligned with the image.
 
