@@ -127,6 +127,6 @@ def set_iterations(cfg: Config, iterations: int) -> None:
         cosine = dict(type='CosineAnnealingLR', eta_min_ratio=0.01)
         cfg.param_scheduler = [dict(part, by_epoch=False) for part in (warm_up, cosine)]
     cfg.train_cfg = dict(type='IterBasedTrainLoop', max_iters=iterations, val_interval=iterations)
-    if by_epoch:
+    if by_epoch or cfg.train_dataloader.sampler.type == 'DefaultSampler':  # these run out
         cfg.train_dataloader.sampler = dict(type='InfiniteSampler', shuffle=True)
     cfg.log_processor = dict(cfg.get('log_processor') or {}, by_epoch=False)
