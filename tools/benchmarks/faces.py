@@ -35,13 +35,18 @@ def scores(labels: Labels, found: Detections) -> dict[str, float]:
 def run_paper_network(data: Path, run: Path) -> None:
     """``mim train`` and ``mim test``, with their minutes, and then ``predict --fast``."""
     checkpoint, options = run / CHECKPOINT, ('--work-dir', run, '--cfg-options')
-    if not (run / 'minutes.json').exists():
-        no_val = 'val_cfg=None', 'val_dataloader=None', 'val_evaluator=None'
-        train = 'train', 'mmdet', PAPER, *options, *no_val
-        test = 'test', 'mmdet', PAPER, '--checkpoint', checkpoint, *options
-        test += (f'test_evaluator.outfile_prefix={run}/val',)
-        minutes = {c[0]: common.command('mim', *c, DATA_ROOT=data) / 60 for c in (train, test)}
-        write_json(run / 'minutes.json', minutes)
+    no_val = 'val_cfg=None', 'val_dataloader=None', 'val_evaluator=None'
+    steps = dict(
+        train=(*options, *no_val),
+        test=('--checkpoint', checkpoint, *options, f'test_evaluator.outfile_prefix={run}/val'),
+    )
+    record = run / 'minutes.json'
+    minutes = json.loads(record.read_text()) if record.exists() else {}
+    for name, arguments in steps.items():
+        if name not in minutes:
+            seconds = common.command('mim', name, 'mmdet', PAPER, *arguments, DATA_ROOT=data)
+            minutes[name] = seconds / 60
+            write_json(record, minutes)
     if not (run / 'fast/results.json').exists():
         inputs, fast = (PAPER, checkpoint, data / 'val.json'), ('--fast', '--confidence')
         common.command('mmdet-uncertainty', 'predict', *inputs, *fast, '--out', run / 'fast')
