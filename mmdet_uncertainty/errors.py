@@ -8,6 +8,12 @@ class InputError(ValueError):
     """Bad data, config or checkpoint. The message names the file or key, and the cure."""
 
 
+def check_range(name: str, value: float | None, low: float, high: float) -> None:
+    """Raise unless an option is left out, or lies from ``low`` to ``high``."""
+    if value is not None and not low <= value <= high:
+        raise InputError(f'{name} is {value}; it must be from {low} to {high}.')
+
+
 def reject_unknown(owner: str, given: Iterable[str], known: Iterable[str]) -> None:
     """Raise for the first of ``given`` that is not ``known``, with the nearest spelling."""
     known = sorted(known)

@@ -2,9 +2,9 @@
 
 import importlib.util
 from pathlib import Path
-from typing import Any
 
 from .errors import InputError
+from .files import PathLike
 
 CONFIG_DIR = Path(__file__).parent / 'configs'
 
@@ -15,13 +15,12 @@ def shipped_configs() -> dict[str, Path]:
     return {f'{path.parent.name}/{path.stem}': path.resolve() for path in paths}
 
 
-def find_config(name: str | Path) -> Path:
+def find_config(name: PathLike) -> Path:
     """A file, a shipped config's name with or without its folder, or ``mmdet::...``."""
     if Path(name).is_file():
         return Path(name)
-    if str(name).startswith('mmdet::'):
-        mmdet: Any = importlib.util.find_spec('mmdet')
-        path = Path(mmdet.origin).parent / '.mim/configs' / str(name).removeprefix('mmdet::')
+    if str(name).startswith('mmdet::') and (mmdet := importlib.util.find_spec('mmdet')):
+        path = Path(str(mmdet.origin)).parent / '.mim/configs' / str(name).removeprefix('mmdet::')
         if path.is_file():
             return path
     wanted = str(name).removeprefix('configs/').removesuffix('.py')

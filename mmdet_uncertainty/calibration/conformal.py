@@ -9,6 +9,7 @@ from scipy import optimize
 
 from ..errors import InputError
 from ..ops.calibration import Calibration, log_pieces
+from ..progress import percent
 
 MIN_CLASS_MATCHES = 100
 """A class with fewer matches, or too few for the level, uses the pooled fit."""
@@ -34,7 +35,8 @@ class _Rescaling(NamedTuple):
     size_power: float
     ratios: np.ndarray
     """``(M, 4)``: ``(error / σ)²``, before each edge's scale."""
-    misfit: float
+    nll: float
+    """The negative log-likelihood, up to a constant."""
 
 
 def _fit_powers(errors: np.ndarray, stds: np.ndarray, sides: np.ndarray) -> _Rescaling:
@@ -46,18 +48,18 @@ def _fit_powers(errors: np.ndarray, stds: np.ndarray, sides: np.ndarray) -> _Res
     logs = np.dstack([log_pieces(torch.from_numpy(stds / sides), knots), np.log(sides)])
     centred = logs - logs.mean(axis=0)
 
-    def misfit(powers: np.ndarray) -> float:
+    def nll(powers: np.ndarray) -> float:
         return np.log((squared * np.exp(-2 * centred @ powers)).mean(axis=0)).sum()
 
     bounds = [_POWER_BOUNDS] * pieces + [_SIZE_POWER_BOUNDS]
-    best = optimize.minimize(misfit, np.ones(pieces + 1), bounds=bounds)
+    best = optimize.minimize(nll, np.ones(pieces + 1), bounds=bounds)
     *powers, size_power = best.x.tolist()
     return _Rescaling(knots, powers, size_power, squared * np.exp(-2 * logs @ best.x), best.fun)
 
 
-def misfit_after_rescaling(errors: np.ndarray, stds: np.ndarray, sides: np.ndarray) -> float:
+def nll_after_rescaling(errors: np.ndarray, stds: np.ndarray, sides: np.ndarray) -> float:
     """Compares σ for the same ``(M, 4)`` errors: the lower, the likelier once calibrated."""
-    return _fit_powers(errors, stds, sides).misfit
+    return _fit_powers(errors, stds, sides).nll
 
 
 def fit_calibration(
@@ -83,7 +85,7 @@ def fit_calibration(
     count, needed = len(errors), matches_needed(level)
     if count < needed:
         raise InputError(
-            f'Calibrating at {level:.4g} needs at least {needed} detections that score {min_score} '
+            f'Calibrating at {percent(level)} needs at least {needed} detections that score {min_score} '
             f'or more and match a label, and there are {count}. Use more images or a lower level.'
         )
     knots, powers, size_power, ratios, _ = _fit_powers(errors, stds, sides)

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 
 from ..errors import InputError
 from . import audit, calibrate, config, evaluate, export, fit, predict
-from .common import quiet_mmdet
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -18,18 +17,22 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(required=True, metavar='COMMAND')
     for module in (fit, predict, evaluate, calibrate, audit, export, config):
         name, summary = module.__name__.rpartition('.')[2], module.__doc__
-        command = commands.add_parser(name, help=summary, description=summary)
+        command = commands.add_parser(
+            name, help=summary, description=summary, argument_default=argparse.SUPPRESS
+        )
         module.add_arguments(command)
-        command.set_defaults(run=module.run)
+        command.set_defaults(command=module)
     args = parser.parse_args(argv)
 
     try:
         with warnings.catch_warnings():
             # MMDetection's own deprecations, which our users can do nothing about.
             warnings.filterwarnings('ignore', module='mm(det|cv|engine)[.]|torch|importlib')
-            if 'builds_model' in args:
-                quiet_mmdet()
-            args.run(args)
+            if args.command not in (config, evaluate):
+                from mmengine.logging import MMLogger
+
+                MMLogger.get_current_instance().setLevel('ERROR')
+            args.command.run(args)
     except InputError as error:
         print(f'error: {error}', file=sys.stderr)
         return 1

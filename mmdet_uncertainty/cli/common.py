@@ -1,59 +1,64 @@
-"""Arguments and output that several subcommands share."""
+"""Arguments and output that several subcommands share.
+
+An option that is left out is not passed on, so each default stands once, in ``api``.
+"""
 
 import argparse
-import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+
+from ..errors import InputError
+from ..files import Record
 
 
-def say(message: str) -> None:
-    """Progress and notes go to stderr, so that stdout holds only results."""
-    print(message, file=sys.stderr, flush=True)
+def options_of(args: argparse.Namespace) -> Record:
+    return {name: value for name, value in vars(args).items() if name not in ('command', 'json')}
 
 
-def quiet_mmdet() -> None:
-    """Load MMDetection and our additions to it, with only its errors on the screen."""
-    from mmengine.logging import MMLogger
-
-    from .. import public  # noqa: F401
-
-    MMLogger.get_current_instance().setLevel('ERROR')
+def add_model_argument(parser: argparse.ArgumentParser, then: str = '', text: str = '') -> None:
+    """One list: argparse cannot tell where RUN's one or two paths end and the next ones start."""
+    parser.usage = f'%(prog)s (RUN | CONFIG CHECKPOINT) {then} [options]'
+    about = f'the --work-dir of `fit`, or a config and a checkpoint (a file or a URL){text}'
+    parser.add_argument('paths', nargs='+', metavar='RUN', help=about)
 
 
-def add_model_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.set_defaults(builds_model=True)
-    text = 'the --work-dir of `fit`, or a config and a checkpoint'
-    parser.add_argument('model', nargs='+', type=Path, metavar='RUN', help=text)
+def model_options(args: argparse.Namespace, at_least: int = 0) -> tuple[Record, list[str]]:
+    """The options, with ``run`` and ``checkpoint``, and the paths that follow those."""
+    options = options_of(args)
+    run, *rest = options.pop('paths')
+    if not Path(run).is_dir() and len(rest) > at_least:
+        options['checkpoint'] = rest.pop(0)
+    return options | dict(run=run), rest
+
+
+def exactly(count: int, paths: list[str], wanted: str) -> list[str]:
+    if len(paths) != count:
+        raise InputError(f'Give a run, or a config and a checkpoint, and then {wanted}.')
+    return paths
+
+
+def add_device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument('--device', help='cpu, cuda, cuda:1, ... (default: a GPU if there is one)')
 
 
-def add_labels_arguments(parser: argparse.ArgumentParser, text: str) -> None:
-    parser.add_argument('labels', type=Path, metavar='LABELS', help=text)
+def add_images(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        '--images', type=Path, help="their images' folder, if it is not beside them"
+        '--images', metavar='DIR', help='where the images are, if labels do not say'
     )
 
 
-def bounded(kind: Callable[[str], Any], low: float, high: float) -> Callable[[str], Any]:
-    """An argument type: a number from ``low`` to ``high``."""
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    from rich import box, console, table
 
-    def number(text: str) -> Any:
-        if not low <= kind(text) <= high:
-            raise argparse.ArgumentTypeError(f'{text} is not from {low} to {high}')
-        return kind(text)
-
-    return number
-
-
-LEVEL, SCORE = bounded(float, 0.01, 0.9999), bounded(float, 0, 1)
-
-
-def print_table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
-    def text(cell: Any) -> str:
+    def text(cell: object) -> str:
         return '-' if cell is None else f'{cell:.1f}' if isinstance(cell, float) else str(cell)
 
-    lines = [[text(cell) for cell in line] for line in (header, *rows)]
-    widths = [max(map(len, column)) for column in zip(*lines)]
-    for first, *rest in lines:
-        print(first.ljust(widths[0]), *map(str.rjust, rest, widths[1:]), sep='   ')
+    columns = (
+        table.Column(name, justify='right' if n else 'left') for n, name in enumerate(header)
+    )
+    content = table.Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for row in rows:
+        content.add_row(*map(text, row))
+    screen = console.Console(markup=False, highlight=False)
+    screen.width = screen.width if screen.is_terminal else 200
+    screen.print(content)

@@ -6,7 +6,7 @@ from ..shipped import find_config, shipped_configs
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument('name', nargs='?', metavar='NAME')
+    parser.add_argument('name', nargs='?', default=None, metavar='NAME')
 
 
 def run(args: argparse.Namespace) -> None:

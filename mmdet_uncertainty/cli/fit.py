@@ -1,79 +1,56 @@
-"""Train a detector with error bars, tune its vote, calibrate it and evaluate it."""
+"""Train a detector with error bars and an edge head, calibrate it and evaluate it."""
 
 import argparse
-from pathlib import Path
 
-from ..errors import InputError
-from .common import LEVEL, bounded, print_table, say
-
-_DEFAULT_PASSES = 12
+from .common import add_device, add_images, options_of, print_table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.set_defaults(builds_model=True)
-    add = parser.add_argument
-    add(
-        'data',
-        nargs='?',
-        type=Path,
-        metavar='DATA',
-        help='a COCO-format folder (default: generated)',
-    )
-    add('--work-dir', type=Path, required=True, metavar='RUN', help='gets the model and the report')
+    add, start = parser.add_argument, 'RUN_OR_CHECKPOINT'
+    text = 'a COCO, YOLO or Pascal VOC data set (default: generated images)'
+    add('data', nargs='?', default=None, metavar='DATA', help=text)
+    add('--work-dir', required=True, metavar='RUN', help='gets the model and the report')
     add('--config', help="a config file, or a shipped one's name (default: quickstart/gfl)")
-    add('--retrofit', type=Path, metavar='CHECKPOINT', help='freeze this detector; learn only σ')
-    add('--holdout', type=Path, metavar='LABELS', help='unseen images to tune and calibrate on')
-    add('--iterations', type=bounded(int, 1, 10**9), help="training steps (default: the config's)")
-    add('--level', type=LEVEL, default=0.9, help='coverage to calibrate for (default: 0.9)')
+    add('--retrofit', metavar=start, help='freeze this detector, and train only the edge head')
+    add('--init', metavar=start, help='fine-tune these weights, also on other classes')
+    add('--holdout', metavar='LABELS', help='unseen images to tune and calibrate on')
+    add_images(parser)
+    add('--iterations', type=int, help="training steps (default: the config's)")
+    add('--batch-size', type=int, help="images in a step, for each process (default: the config's)")
+    add(
+        '--image-size',
+        type=int,
+        help="the longer side that the network sees (default: the config's)",
+    )
+    add('--lr', type=float, help="the peak learning rate (default: the config's)")
+    add('--level', type=float, help='coverage to calibrate for (default: 0.9)')
     add('--no-calibrate', action='store_true', help='leave σ raw')
-    add('--seed', type=bounded(int, 0, 2**32 - 1), default=0, help='(default: 0)')
-    add('--overwrite', action='store_true', help='replace the run that is in RUN')
-    add('--cfg-options', nargs='+', default=(), metavar='KEY=VALUE', help='as in MMDetection')
+    add('--no-edge-head', action='store_true', help='take σ from KLLoss, and move no edge again')
+    add('--soft-nms', action='store_true', help="in place of the config's suppression")
+    add('--seed', type=int, help='(default: 0)')
+    add_device(parser)
+    add(
+        '--overwrite', action='store_true', help='replace the run in RUN, once the new one is whole'
+    )
+    add('--cfg-options', nargs='+', metavar='KEY=VALUE', help='as in MMDetection')
 
 
 def run(args: argparse.Namespace) -> None:
-    from ..datasets.generated import generate_folder
-    from ..engine import fitting, run_config
-    from ..engine.loading import class_names, read_checkpoint, read_config
-    from ..engine.run_data import prepare_data
+    from ..api.fitting import fit
     from ..evaluation.summary import describe_matches
+    from ..progress import say
 
-    folder = args.work_dir.resolve()
-    if not args.overwrite:
-        fitting.refuse_used_folder(folder)
-    if args.retrofit and not (args.config and args.data):
-        raise InputError("--retrofit needs DATA, and the checkpoint's own --config.")
-    if args.retrofit and args.retrofit.resolve().parent == folder:
-        raise InputError(
-            f'{args.retrofit} is in --work-dir, and could be overwritten. Use another.'
-        )
-    cfg = read_config(
-        args.config or ('quickstart/gfl' if args.data else 'quickstart/demo'), args.cfg_options
-    )
-    classes = class_names(cfg, read_checkpoint(args.retrofit)) if args.retrofit else None
-    if not args.data:
-        say('Generating images whose true uncertainty is known.')
-        generate_folder(folder / 'generated')
-    data = prepare_data(args.data or folder / 'generated', args.holdout, classes, say)
-    sizes = ', '.join(f'{name} {len(part.labels.images)}' for name, part in vars(data).items())
-    say(f'Classes: {len(data.train.labels.categories)}. Images: {sizes}.')
-
-    run_config.swap_in_kl_loss(cfg.model, retrofit=bool(args.retrofit))
-    run_config.use_data(cfg, data.train, data.val, folder / 'labels')
-    if args.retrofit:
-        run_config.use_retrofit_schedule(cfg, args.retrofit)
-    if args.iterations:
-        run_config.set_iterations(cfg, args.iterations)
-    elif args.data and not args.config:  # the quick start's schedule is for a few hundred images
-        passes = _DEFAULT_PASSES * len(data.train.labels.images) // cfg.train_dataloader.batch_size
-        run_config.set_iterations(cfg, max(passes, cfg.train_cfg.max_iters))
-    cfg.randomness = dict(cfg.get('randomness') or {}, seed=args.seed)
-
-    level = None if args.no_calibrate else args.level
-    metrics = fitting.fit(cfg, data, folder, say, args.retrofit, level, args.overwrite)
-    if 'uncertainty' in metrics:
-        say(describe_matches(metrics['uncertainty']))
+    result = fit(**options_of(args))
+    if not (rows := result.comparison):
+        return
+    if result.edge_head:
+        say(str(result.edge_head))
+    if 'uncertainty' in result.metrics:
+        say(describe_matches(result.metrics['uncertainty']))
+    soft, plain = (rows.get(name, {}).get('AP') for name in ('soft-NMS', 'NMS'))
+    if soft and plain and not list(rows)[-1].startswith('soft'):
+        say(f'The detector keeps its own NMS. --soft-nms would change AP by {soft - plain:+.1f}.')
     say(f'Wrote config.py, model.pth, metrics.json and report.html to {args.work_dir}.')
     columns = ('AP', 'AP50', 'AP75')
-    rows = metrics.get('comparison', {'no NMS': metrics}).items()
-    print_table(('', *columns), [(name, *(row[c] for c in columns)) for name, row in rows])
+    header = (f'on {result.metrics["images"]["val"]} val images', *columns)
+    print_table(header, [(name, *(row[c] for c in columns)) for name, row in rows.items()])

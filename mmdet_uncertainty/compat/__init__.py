@@ -2,6 +2,4 @@
 
 import _mmdet_uncertainty_site  # noqa: F401  (already loaded, unless run from a bare checkout)
 
-from .checkpoints import allow_mmengine_checkpoints
-
-allow_mmengine_checkpoints()
+from . import mmcv_mends, mmengine_mends  # noqa: F401

@@ -1,15 +1,19 @@
-"""``mmcv._ext`` for mmcv-lite: NMS, soft-NMS, RoIAlign and focal loss, with no compiler.
+"""``mmcv._ext`` for mmcv-lite: NMS, soft-NMS, RoIAlign, focal loss and deformable attention.
 
 Loaded by path under that name (see ``_mmdet_uncertainty_site``), so imports are absolute. The
 signatures are those that ``mmcv.ops`` calls; like mmcv's kernels, they fill output arguments.
 """
 
+import runpy
 from collections.abc import Callable
-from typing import Any, NoReturn
+from pathlib import Path
+from typing import NoReturn
 
 import torch
 import torchvision
 from torch import Tensor
+
+runpy.run_path(str(Path(__file__).with_name('mmengine_mends.py')))
 
 
 def __getattr__(name: str) -> Callable[..., NoReturn]:
@@ -17,7 +21,7 @@ def __getattr__(name: str) -> Callable[..., NoReturn]:
     if name.startswith('__'):
         raise AttributeError(name)
 
-    def missing(*args: Any, **kwargs: Any) -> NoReturn:
+    def missing(*args: object, **kwargs: object) -> NoReturn:
         raise NotImplementedError(
             f'This model needs the compiled op {name!r}, which mmcv-lite lacks. '
             'Uninstall mmcv-lite and install a compiled mmcv (>=2.0.1,<2.2).'
@@ -45,6 +49,7 @@ def softnms(
         torch.ones_like(boxes),
         torch.zeros_like(scores, dtype=torch.long),
         method=('hard', 'linear', 'gaussian')[method],
+        vote=False,
         **options,  # type: ignore[arg-type]
     )
     dets[: len(picked.keep)] = torch.cat([boxes[picked.keep], picked.scores[:, None]], dim=1)
@@ -56,7 +61,7 @@ def _at_least_float32(tensor: Tensor) -> Tensor:
 
 
 def roi_align_forward(
-    features: Tensor, rois: Tensor, output: Tensor, *argmax: Tensor, **layer: Any
+    features: Tensor, rois: Tensor, output: Tensor, *argmax: Tensor, **layer: float
 ) -> None:
     if layer['pool_mode'] != 1:
         __getattr__('roi_align_forward with max pooling')()
@@ -74,7 +79,7 @@ def roi_align_forward(
 
 
 def roi_align_backward(
-    grad: Tensor, rois: Tensor, argmax_y: Tensor, argmax_x: Tensor, result: Tensor, **layer: Any
+    grad: Tensor, rois: Tensor, argmax_y: Tensor, argmax_x: Tensor, result: Tensor, **layer: float
 ) -> None:
     grad = _at_least_float32(grad)
     result.copy_(
@@ -110,3 +115,23 @@ def sigmoid_focal_loss_backward(
         logits = logits.detach().requires_grad_()
         loss = _focal_loss(logits, labels, weight, **shape).sum()
     result.copy_(torch.autograd.grad(loss, logits)[0])
+
+
+def ms_deform_attn_forward(
+    values: Tensor, shapes: Tensor, starts: Tensor, places: Tensor, weights: Tensor, **_: int
+) -> Tensor:
+    """mmcv has this in plain torch, but on CUDA always asks for the kernel."""
+    from mmcv.ops.multi_scale_deform_attn import multi_scale_deformable_attn_pytorch
+
+    return multi_scale_deformable_attn_pytorch(values, shapes, places, weights)
+
+
+def ms_deform_attn_backward(
+    values: Tensor, shapes: Tensor, starts: Tensor, *tensors: Tensor, **_: int
+) -> None:
+    places, weights, grad, *results = tensors
+    with torch.enable_grad():
+        inputs = [tensor.detach().requires_grad_() for tensor in (values, places, weights)]
+        output = ms_deform_attn_forward(inputs[0], shapes, starts, *inputs[1:])
+    for result, gradient in zip(results, torch.autograd.grad(output, inputs, grad)):
+        result.copy_(gradient)

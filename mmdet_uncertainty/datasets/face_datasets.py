@@ -1,16 +1,15 @@
 """WIDER FACE and FDDB, read from their original text files."""
 
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from mmdet.datasets import BaseDetDataset
 from mmdet.registry import DATASETS
 
-from ..files import read_lines
+from ..files import Record, read_lines
 from .face_lists import ellipse_bounds, read_face_list, read_fddb_folds
 from .images import image_size
-from .labels import corners
+from .records import corners
 
 _WIDER_INVALID_COLUMN = 7
 
@@ -18,7 +17,7 @@ _WIDER_INVALID_COLUMN = 7
 class _FaceDataset(BaseDetDataset):
     METAINFO = dict(classes=('face',), palette=[(0, 200, 0)])
 
-    def _entry(self, name: str, suffix: str, boxes: np.ndarray, ignored: Any) -> dict[str, Any]:
+    def _entry(self, name: str, suffix: str, boxes: np.ndarray, ignored: np.ndarray) -> Record:
         path = Path(self.data_prefix.get('img', '')) / (name + suffix)
         width, height = image_size(path)  # the lists do not say, and batch samplers ask
         instances = [
@@ -30,7 +29,7 @@ class _FaceDataset(BaseDetDataset):
             img_id=name, img_path=str(path), width=width, height=height, instances=instances
         )
 
-    def filter_data(self) -> list[dict[str, Any]]:
+    def filter_data(self) -> list[Record]:
         if self.test_mode or not (self.filter_cfg or {}).get('filter_empty_gt'):
             return self.data_list
         return [entry for entry in self.data_list if entry['instances']]
@@ -43,7 +42,7 @@ class WiderFaceTextDataset(_FaceDataset):
     Faces marked invalid are ignored regions.
     """
 
-    def load_data_list(self) -> list[dict[str, Any]]:
+    def load_data_list(self) -> list[Record]:
         path = Path(self.ann_file)
         if path.name.endswith('filelist.txt'):
             entries = {name: np.zeros((0, 10)) for _, name in read_lines(path)}
@@ -59,7 +58,7 @@ class WiderFaceTextDataset(_FaceDataset):
 class FDDBDataset(_FaceDataset):
     """``ann_file`` is the folds' folder, or one fold. A face is the box around its ellipse."""
 
-    def load_data_list(self) -> list[dict[str, Any]]:
+    def load_data_list(self) -> list[Record]:
         return [
             self._entry(name, '.jpg', ellipse_bounds(ellipses), [False] * len(ellipses))
             for fold in read_fddb_folds(Path(self.ann_file)).values()

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from ..errors import InputError
-from ..files import read_json, read_lines, write_text
-from .labels import Record, clean_records, four_numbers
+from ..files import Record, read_json, read_lines, write_text
+from .records import clean_records, four_numbers
 from .results import finite_score
 
 
@@ -68,10 +68,10 @@ def read_face_lists(paths: Iterable[Path], widths: Sequence[int]) -> dict[str, n
 def read_face_results(source: Path, widths: Sequence[int]) -> dict[str, np.ndarray]:
     """Image name to rows that end in a score: a text file, a folder of them, or our JSON."""
     if source.suffix.lower() == '.json':
-        found = defaultdict(list)
+        by_image = defaultdict(list)
         for name, row in clean_records(source, 'results', read_json(source), _face_record):
-            found[name].append(row)
-        return {name: np.array(rows) for name, rows in found.items()}
+            by_image[name].append(row)
+        return {name: np.array(rows) for name, rows in by_image.items()}
     if not source.is_dir():
         return read_face_list(source, widths)
     # FDDB's own program leaves its curves beside the results.

@@ -1,93 +1,142 @@
-"""Finds the labels and images in a COCO-format folder, however it is laid out."""
+"""Opens labels of any format, and finds their images however the folder is laid out."""
 
 import dataclasses
-import re
+from collections.abc import Sequence
 from pathlib import Path
+from urllib.parse import unquote
 
 from ..errors import InputError
-from .images import image_size
-from .labels import Labels, read_labels
-
-_PATTERNS = ('*.json', 'annotations/*.json', '*/_annotations.coco.json', '*/labels.json')
-_OTHER_TASKS = re.compile('captions|keypoints|image_info|panoptic|stuff')
-_SPLIT_NAMES = dict(train='train|training', val='val|valid|validation', test='test')
-
-
-@dataclasses.dataclass(frozen=True)
-class LabelledImages:
-    labels: Labels
-    image_dir: Path
-    source: Path
-    """The label file."""
-
-    def path(self, image_index: int) -> Path:
-        return self.image_dir / self.labels.images[image_index]['file_name']
-
-    def with_labels(self, labels: Labels) -> 'LabelledImages':
-        return dataclasses.replace(self, labels=labels)
+from ..files import Record
+from ..progress import say
+from .formats import coco, find_splits
+from .formats.splits import Splits
+from .images import image_size, list_images
+from .labels import Labels
+from .paths import PathIndex, parts_of
 
 
-def find_image_dir(label_file: Path, labels: Labels) -> Path | None:
-    """The folder near ``label_file`` that has its first images."""
-    split, folder = label_file.stem.removeprefix('instances_'), label_file.absolute().parent
+def _image_places(labels: Labels) -> list[Path]:
+    if labels.image_dir:
+        return [labels.image_dir]
+    split, folder = labels.source.stem.removeprefix('instances_'), labels.source.absolute().parent
     subfolders = (f'images/{split}', split, 'images', 'data', '')
-    places = [root / sub for root in (folder, folder.parent) for sub in subfolders]
-    places[:0] = [labels.image_dir] if labels.image_dir else []
-    names = [image.get('file_name', '') for image in labels.images[:20]]
-    hits = [sum((place / name).is_file() for name in names) for place in places]
-    return places[hits.index(max(hits))] if any(hits) else None
+    return [root / sub for root in (folder, folder.parent) for sub in subfolders]
 
 
-def open_labelled_images(label_file: Path, image_dir: Path | None = None) -> LabelledImages:
-    """Read a label file, and check that each image is there and has the size that it states."""
-    labels = read_labels(label_file)
+def _locate(labels: Labels, places: list[Path], given: bool) -> tuple[Path, list[str]]:
+    """The images' folder, and each one's name in it."""
+    names, places = [i['file_name'] for i in labels.images], [p for p in places if p.is_dir()]
+    usable = [name for name in names[:20] if not (given and Path(name).is_absolute())]
+    hits = [sum((place / name).is_file() for name in usable) for place in places]
+    if any(hits) and all((places[hits.index(max(hits))] / name).is_file() for name in names):
+        return places[hits.index(max(hits))], names
+    # The paths are a tool's own, or start on another machine.
+    missing = names[0]
+    for place in [places[hits.index(max(hits))]] if any(hits) else places:
+        if not given and place == labels.source.absolute().parent.parent and not any(hits):
+            continue  # all that lies around the data set
+        files = [path.relative_to(place).as_posix() for path in list_images(place)]
+        index, located = PathIndex(files), dict[str, str]()
+        for name in dict.fromkeys(names):
+            foreign = not any(hits) or '/'.join(parts_of(name)) != name or '://' in name
+            fits = [files[n] for n in index.find(name) or index.find(unquote(name))] * foreign
+            fits = [name] if any(hits) and (place / name).is_file() else fits
+            if not fits:
+                missing = name if located or any(hits) else missing
+                break
+            if len(fits) > 1:
+                raise InputError(
+                    f'{labels.source} names {name}, which fits both {fits[0]} and {fits[1]} in '
+                    f'{place}. Give longer paths, or --images.'
+                )
+            if (other := located.setdefault(fits[0], name)) != name:
+                raise InputError(
+                    f'{labels.source} names {other} and {name}, and only {place / fits[0]} fits '
+                    'them. Restore their folders.'
+                )
+        else:
+            renamed = {name: file for file, name in located.items()}
+            return place, [renamed[name] for name in names]
+    where = f'in {labels.image_dir}' if labels.image_dir else 'near it'
+    raise InputError(
+        f'{labels.source} names the image {missing}, which is not {where}. Restore it or, if the '
+        'images have moved, give their folder with --images.'
+    )
+
+
+def with_images(labels: Labels, images: Path | None = None) -> Labels:
+    """Check that each image is there and has the size that the labels state, if they do."""
     if not labels.images or not all('file_name' in image for image in labels.images):
-        raise InputError(f'{label_file} must list images, each with a file_name.')
-    image_dir = image_dir or find_image_dir(label_file, labels)
-    if image_dir is None:
-        raise InputError(
-            f'{label_file} names the image {labels.images[0]["file_name"]!r}, which is neither '
-            'beside it nor in images/. Put the images in one of those folders.'
-        )
-    for image in labels.images:
-        path = image_dir / image['file_name']
-        size, stated = image_size(path), (image['width'], image['height'])
+        raise InputError(f'{labels.source} must list images, each with a file_name.')
+    if images and labels.format == 'COCO':
+        split = labels.source.stem.removeprefix('instances_')
+        labels, places = dataclasses.replace(labels, image_dir=images), [images / split, images]
+    else:
+        places = _image_places(labels)
+    folder, names = _locate(labels, places, given=images is not None)
+    records = []
+    for image, name in zip(labels.images, names):
+        size, stated = image_size(folder / name), (image['width'], image['height'])
         if all(stated) and stated != size:
             cure = 'Correct the labels, or use the image that was labelled.'
             if stated == size[::-1]:
-                cure = (
-                    'If it was labelled without its EXIF rotation, remove that tag from the image.'
-                )
+                cure = 'If it was labelled without its EXIF rotation, remove that tag from it.'
             raise InputError(
-                f'{path} is {size[0]}×{size[1]} as displayed, but {label_file} says '
+                f'{folder / name} is {size[0]}×{size[1]} as displayed, but {labels.source} says '
                 f'{stated[0]}×{stated[1]}. {cure}'
             )
-        image['width'], image['height'] = size
-    return LabelledImages(labels, image_dir.resolve(), label_file)
+        records.append(image | dict(file_name=name, width=size[0], height=size[1]))
+    return dataclasses.replace(labels, images=records, image_dir=folder.resolve())
 
 
-def find_label_files(folder: Path) -> tuple[Path, Path | None]:
-    """The training labels, and those for validation if there are any."""
-    if folder.is_file():
-        return folder, None
-    if not folder.is_dir():
-        raise InputError(f'There is no folder {folder}. Check the path.')
-    names = {p.relative_to(folder).as_posix() for glob in _PATTERNS for p in folder.glob(glob)}
-    files = sorted(n for n in names if not _OTHER_TASKS.search(n) and Path(n).name[0] != '.')
+def checked(labels: Labels) -> Labels:
+    """Refuse labels that cannot be what their maker meant, and drop empty boxes."""
+    if labels.format == 'COCO':
+        coco.check_box_form(labels)
+    if labels.annotations and all(record['iscrowd'] for record in labels.annotations):
+        raise InputError(
+            f'{labels.source}: every box is marked as a crowd, ignored or difficult, so none '
+            'counts. Set iscrowd, or that mark, to 0 on single objects.'
+        )
+    return labels.without_empty_boxes()
 
-    def named(split: str) -> Path | None:
-        word = re.compile(f'(?<![a-z])({_SPLIT_NAMES[split]})(?![a-z])', re.IGNORECASE)
-        found = [name for name in files if word.search(name)]
-        if len(found) > 1:
-            raise InputError(f'{folder} has several {split} files: {", ".join(found)}. Keep one.')
-        return folder / found[0] if found else None
 
-    train = named('train')
-    if train is not None:
-        return train, named('val') or named('test')
-    if len(files) == 1:
-        return folder / files[0], None
-    raise InputError(
-        f'{folder} has no COCO labels for training. Expected train.json, '
-        'annotations/instances_train*.json, train/_annotations.coco.json, or a single JSON file.'
-    )
+def _one_of(splits: Splits, path: Path, prefer: str) -> Labels:
+    name = next(name for name in (prefer, 'val', 'test', 'train', 'all') if name in splits)
+    if len(splits) > 1:
+        say(f'Using the {name} split of {path}.')
+    return splits[name]()
+
+
+def read_labels(path: Path, images: Path | None = None) -> Labels:
+    """For scoring, which can do without the images. Of a whole data set, its val split."""
+    labels = _one_of(find_splits(path, images), path, 'val')
+    if not all(image['width'] and image['height'] for image in labels.images):
+        labels = with_images_if_there(labels, images) or labels
+    return checked(labels)
+
+
+def with_images_if_there(labels: Labels, images: Path | None) -> Labels | None:
+    try:
+        return with_images(labels, images)
+    except InputError:
+        if images:
+            raise
+        return None
+
+
+def open_labelled_images(path: Path, images: Path | None = None, prefer: str = 'val') -> Labels:
+    """Labels whose images are all there. Of a whole data set, the split that is preferred."""
+    return checked(with_images(_one_of(find_splits(path, images), path, prefer), images))
+
+
+def for_classes(labels: Labels, categories: Sequence[Record]) -> Labels:
+    """With a model's categories, matched by name. Says what was dropped."""
+    if not {category['name'] for category in categories} & set(labels.class_names):
+        raise InputError(
+            f"{labels.source} has none of the model's class names. Rename its classes."
+        )
+    labels = labels.with_categories(categories)
+    if labels.dropped:
+        say(f'Dropped boxes in {labels.source}: {labels.describe_dropped()}.')
+    return labels

@@ -14,8 +14,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from ..files import write_text
-from .labels import Labels, Record
+from ..files import Record, write_text
+from .labels import Labels
 
 SIZE = 320
 _CELL = SIZE // 2  # at most one object in each quarter

@@ -8,10 +8,17 @@ import numpy as np
 from PIL import Image
 
 from ..errors import InputError
-from ..files import read_bytes
+from ..files import list_files, read_bytes
+from .depth import as_bgr, range_of, to_eight_bit
 
 MAX_PIXELS = 100_000_000
-SUFFIXES = ('.bmp', '.jfif', '.jpeg', '.jpg', '.pgm', '.png', '.ppm', '.tif', '.tiff', '.webp')
+SUFFIXES = (
+    '.avif', '.bmp', '.gif', '.jfif', '.jp2', '.jpe', '.jpeg', '.jpg', '.pgm', '.png', '.pnm',
+    '.ppm', '.tif', '.tiff', '.webp',
+)  # fmt: skip
+# Listed too, so that they are refused by name and not passed over.
+_UNREADABLE = ('.cr2', '.dcm', '.dng', '.exr', '.heic', '.heif', '.jxl', '.nef')
+FULL_DEPTH = cv2.IMREAD_ANYDEPTH | cv2.IMREAD_ANYCOLOR
 _EXIF_ORIENTATION = 0x0112
 
 
@@ -21,19 +28,26 @@ def list_images(source: Path) -> list[Path]:
         return [source]
     if not source.is_dir():
         raise InputError(f'There is no image or folder {source}. Check the path.')
-    return sorted(
-        path
-        for path in source.rglob('*')
-        if path.suffix.lower() in SUFFIXES
-        and not path.is_dir()
-        and not any(part.startswith('.') for part in path.relative_to(source).parts)
-    )
+    return list_files(source, SUFFIXES + _UNREADABLE)
 
 
 def _open(path: Path) -> Image.Image:
     with warnings.catch_warnings():
         warnings.simplefilter('ignore', Image.DecompressionBombWarning)  # we have our own limit
         return Image.open(path)
+
+
+def _decode(path: Path) -> np.ndarray:
+    try:
+        pixels = cv2.imdecode(np.frombuffer(read_bytes(path), np.uint8), FULL_DEPTH)
+    except cv2.error:
+        pixels = None
+    if pixels is None:
+        raise InputError(
+            f'{path} is damaged, or of a kind that OpenCV cannot read. Replace or remove it, or '
+            'convert it to PNG.'
+        )
+    return pixels
 
 
 def image_size(path: Path) -> tuple[int, int]:
@@ -48,8 +62,8 @@ def image_size(path: Path) -> tuple[int, int]:
         raise too_large from None
     except FileNotFoundError:
         raise InputError(f'There is no image {path}. Restore it, or correct its name.') from None
-    except (OSError, ValueError):
-        raise InputError(f'{path} is not a readable image. Replace or remove it.') from None
+    except (OSError, ValueError):  # Pillow lacks some depths of TIFF
+        (height, width), turned = _decode(path).shape[:2], False
     if width * height > MAX_PIXELS:
         raise too_large
     return (height, width) if turned else (width, height)
@@ -61,15 +75,20 @@ def _is_cut_short(path: Path) -> bool:
         with _open(path) as image:
             if image.draft(None, (1, 1)):
                 image.load()
-    except OSError:
-        return True
+    except OSError as error:
+        return not isinstance(error, Image.UnidentifiedImageError)
     return False
 
 
-def read_image(path: Path) -> np.ndarray:
-    """``(H, W, 3)`` 8-bit BGR, as displayed, whatever the file's depth and channels."""
+def read_pixels(path: Path) -> np.ndarray:
+    """``(H, W, 3)`` BGR, as displayed, in the file's own depth."""
     image_size(path)
-    image = cv2.imdecode(np.frombuffer(read_bytes(path), np.uint8), cv2.IMREAD_COLOR)
-    if image is None or _is_cut_short(path):
-        raise InputError(f'{path} is damaged or cut short. Replace or remove it.')
-    return image
+    if _is_cut_short(path):
+        raise InputError(f'{path} is cut short. Replace or remove it.')
+    return as_bgr(_decode(path))
+
+
+def read_image(path: Path) -> np.ndarray:
+    """The same in 8 bits, for looking at: a deeper image is scaled by its own range."""
+    pixels = read_pixels(path)
+    return pixels if pixels.dtype == np.uint8 else to_eight_bit(pixels, *range_of([pixels]))

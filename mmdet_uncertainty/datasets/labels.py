@@ -1,4 +1,4 @@
-"""COCO label files, as people's tools really write them."""
+"""Labels, whatever format they came in."""
 
 import dataclasses
 import json
@@ -7,37 +7,11 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from ..errors import InputError
-from ..files import read_json
-
-Record = dict[str, Any]
-
-
-def id_key(value: Any) -> str:
-    """Ids compare as text, since tools disagree on ``7``, ``7.0`` and ``"7"``."""
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
-
-
-def four_numbers(record: Record, key: str) -> list[float]:
-    values = record[key]
-    try:
-        numbers = [float(value) for value in values] if isinstance(values, list) else []
-    except (TypeError, ValueError):
-        numbers = []
-    if len(numbers) != 4 or not all(map(math.isfinite, numbers)):
-        raise ValueError(f'{key} is {values!r}, which is not four finite numbers')
-    return numbers
-
-
-def corners(xywh: Any) -> np.ndarray:
-    """``(N, 4)`` COCO boxes to xyxy."""
-    boxes = np.array(xywh, dtype=float).reshape(-1, 4)
-    boxes[:, 2:] += boxes[:, :2]
-    return boxes
+from ..files import Record
+from .records import corners, id_key
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +24,13 @@ class Labels:
     dropped: Counter[str] = dataclasses.field(default_factory=Counter)
     """How many annotations were left out, by reason."""
     image_dir: Path | None = None
-    """From ``info``, in the label files that ``fit`` writes."""
+    """What each ``file_name`` is relative to, once that is known."""
+    source: Path = Path()
+    """The file or folder to name in a message."""
+    format: str = 'COCO'
+
+    def path(self, image_index: int) -> Path:
+        return (self.image_dir or Path()) / self.images[image_index]['file_name']
 
     @cached_property
     def image_index(self) -> dict[str, int]:
@@ -58,7 +38,11 @@ class Labels:
 
     @cached_property
     def category_index(self) -> dict[str, int]:
-        return {id_key(category['id']): index for index, category in enumerate(self.categories)}
+        return {
+            id_key(number): index
+            for index, category in enumerate(self.categories)
+            for number in (category['id'], *category.get('other_ids', ()))
+        }
 
     @cached_property
     def boxes(self) -> np.ndarray:
@@ -85,17 +69,19 @@ class Labels:
     def subset(self, image_indices: Iterable[int]) -> 'Labels':
         images = [self.images[index] for index in sorted(image_indices)]
         ids = {image['id'] for image in images}
-        return Labels(
-            images, self.categories, [a for a in self.annotations if a['image_id'] in ids]
-        )
-
-    def split(self, *counts: int) -> list['Labels']:
-        """Random parts with these numbers of images, and then the rest. Always the same parts."""
-        order = np.random.RandomState(0).permutation(len(self.images))
-        return [self.subset(part) for part in np.split(order, np.cumsum(counts))]
+        annotations = [record for record in self.annotations if record['image_id'] in ids]
+        return dataclasses.replace(self, images=images, annotations=annotations, dropped=Counter())
 
     def with_categories(self, categories: Sequence[Record]) -> 'Labels':
-        """Renumbered to ``categories``, by name. Boxes of other classes are dropped and counted."""
+        """Renumbered to ``categories``, by name. Boxes of other classes are dropped and counted.
+
+        A category whose id is ``None`` keeps its place under a negative one, marked ``no_id``.
+        """
+        lowest = min([0, *(c['id'] for c in categories if isinstance(c['id'], int))])
+        categories = [
+            c | dict(id=lowest - place, no_id=True) if c['id'] is None else c
+            for place, c in enumerate(categories, 1)
+        ]
         wanted = {category['name']: category['id'] for category in categories}
         names = {category['id']: category['name'] for category in self.categories}
         annotations, dropped = [], Counter(self.dropped)
@@ -105,7 +91,25 @@ class Labels:
                 annotations.append(record | dict(category_id=wanted[name]))
             else:
                 dropped[f'of class {name!r}, which the model does not have'] += 1
-        return Labels(self.images, list(categories), annotations, dropped)
+        return dataclasses.replace(
+            self, categories=categories, annotations=annotations, dropped=dropped
+        )
+
+    def without_empty_boxes(self) -> 'Labels':
+        """Boxes with no area inside their image are dropped and counted."""
+        sizes = {i['id']: (i['width'] or math.inf, i['height'] or math.inf) for i in self.images}
+        annotations, dropped = [], Counter(self.dropped)
+        for record in self.annotations:
+            (x, y, width, height), size = record['bbox'], sizes.get(record['image_id'])
+            if size is None:
+                dropped['on an image that is not listed'] += 1
+            elif width <= 0 or height <= 0:
+                dropped['with no area'] += 1
+            elif x >= size[0] or y >= size[1] or x + width <= 0 or y + height <= 0:
+                dropped['outside their image'] += 1
+            else:
+                annotations.append(record)
+        return dataclasses.replace(self, annotations=annotations, dropped=dropped)
 
     def ignoring_smaller_than(self, side: float) -> 'Labels':
         """With boxes whose shorter side is under ``side`` pixels marked as crowds."""
@@ -121,77 +125,7 @@ class Labels:
         return '; '.join(f'{count} {reason}' for reason, count in self.dropped.items())
 
 
-def _clean_image(record: Record) -> Record:
-    image = record | dict(id=record['id'])
-    if 'file_name' in record:
-        image['file_name'] = str(record['file_name']).replace('\\', '/')
-    for key in ('width', 'height'):
-        image[key] = int(float(record.get(key) or 0))  # 0: not stated
-    return image
-
-
-def _clean_category(record: Record) -> Record:
-    return record | dict(id=record['id'], name=str(record.get('name', record['id'])))
-
-
-def _clean_annotation(record: Record) -> Record:
-    box = four_numbers(record, 'bbox')
-    return record | dict(
-        image_id=record['image_id'],
-        category_id=record['category_id'],
-        bbox=box,
-        area=float(record.get('area') or box[2] * box[3]),
-        iscrowd=int(float(record.get('iscrowd') or 0)),
-    )
-
-
-def clean_records(path: Path, name: str, records: Any, clean: Any) -> list[Any]:
-    """Apply ``clean`` to each record of a JSON list, and name the first that it cannot read."""
-    if not isinstance(records, list):
-        raise InputError(f'{path} has no list of {name}. It must be in COCO format.')
-    cleaned = []
-    for index, record in enumerate(records):
-        try:
-            if not isinstance(record, dict):
-                raise ValueError('it is not an object')
-            cleaned.append(clean(record))
-        except (KeyError, TypeError, ValueError, OverflowError) as error:
-            fault = f'it has no {error}' if isinstance(error, KeyError) else error
-            raise InputError(f'{path}, {name}[{index}]: {fault}. Correct or remove it.') from None
-    return cleaned
-
-
-def read_labels(path: Path) -> Labels:
-    """Read a COCO label file. Boxes with no area inside their image are dropped and counted."""
-    content = read_json(path)
-    content = content if isinstance(content, dict) else {}
-    images = clean_records(path, 'images', content.get('images'), _clean_image)
-    categories = clean_records(path, 'categories', content.get('categories'), _clean_category)
-    image_dir = isinstance(content.get('info'), dict) and content['info'].get('image_dir')
-    labels = Labels(images, categories, [], image_dir=Path(str(image_dir)) if image_dir else None)
-    for name, records in (('images', images), ('categories', categories)):
-        for repeated, count in Counter(id_key(record['id']) for record in records).most_common(1):
-            if count > 1:
-                raise InputError(f'{path}: {count} {name} have the id {repeated}. Renumber them.')
-
-    for record in clean_records(path, 'annotations', content.get('annotations'), _clean_annotation):
-        image_index = labels.image_index.get(id_key(record['image_id']))
-        category_index = labels.category_index.get(id_key(record['category_id']))
-        if category_index is None:
-            raise InputError(
-                f'{path}: annotation {record.get("id")} has category_id {record["category_id"]!r}, '
-                'which is not among the categories. Add that category.'
-            )
-        if image_index is None:
-            labels.dropped['on an image that is not listed'] += 1
-            continue
-        image, (x, y, width, height) = images[image_index], record['bbox']
-        right, bottom = image['width'] or math.inf, image['height'] or math.inf
-        if width <= 0 or height <= 0:
-            labels.dropped['with no area'] += 1
-        elif x >= right or y >= bottom or x + width <= 0 or y + height <= 0:
-            labels.dropped['outside their image'] += 1
-        else:
-            ids = dict(image_id=image['id'], category_id=categories[category_index]['id'])
-            labels.annotations.append(record | ids)
-    return labels
+def annotation(number: int, image: int, category: int, box: list[float], crowd: bool) -> Record:
+    """A clean record, for a format that has only these. ``box`` is xywh."""
+    ids = dict(id=number, image_id=image, category_id=category)
+    return dict(ids, bbox=box, area=box[2] * box[3], iscrowd=int(crowd))

@@ -1,29 +1,33 @@
-"""Detections as arrays, and as COCO results JSON with our extra fields."""
+"""Detections on many images as arrays, and as COCO results JSON with our extra fields."""
 
 import dataclasses
+import functools
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+from pycocotools import mask as coco_masks
 
 from ..errors import InputError
-from ..files import read_json
-from .labels import Labels, Record, clean_records, corners, four_numbers, id_key
+from ..files import Record, read_json
+from .labels import Labels
+from .paths import PathIndex, parts_of
+from .records import clean_records, corners, four_numbers, id_key, xywh
 
-# Field of `Detections`, field of `pred_instances`, and key in the JSON.
-_FIELDS = (
+FIELDS = (
     ('boxes', 'bboxes', 'bbox'),
     ('stds', 'bbox_stds', 'bbox_std'),
     ('raw_stds', 'raw_bbox_stds', 'raw_bbox_std'),
     ('inner', 'inner_bboxes', 'bbox_inner'),
     ('outer', 'outer_bboxes', 'bbox_outer'),
 )
+"""Each one's name in ``Results`` and ``Detections``, in ``pred_instances``, and in the JSON."""
 
 
 @dataclasses.dataclass(frozen=True)
-class Detections:
+class Results:
     """One row per detection. Boxes are xyxy; images and categories index a ``Labels``."""
 
     image_of: np.ndarray
@@ -36,22 +40,26 @@ class Detections:
     inner: np.ndarray | None = None
     outer: np.ndarray | None = None
     level: float | None = None
+    masks: np.ndarray | None = None
+    """COCO's run-length codes."""
+    dropped: Counter[str] = dataclasses.field(default_factory=Counter)
+    """How many records were left out, by reason."""
 
     def __len__(self) -> int:
         return len(self.scores)
 
-    def __getitem__(self, rows: Any) -> 'Detections':
+    def __getitem__(self, rows: np.ndarray) -> 'Results':
         arrays = {k: v[rows] for k, v in vars(self).items() if isinstance(v, np.ndarray)}
         return dataclasses.replace(self, **arrays)
 
 
-def std_fields(pred: Mapping[str, Any]) -> list[Record]:
+def std_fields(pred: Record) -> list[Record]:
     """Each detection's JSON fields besides COCO's own. ``pred`` is ``pred_instances.to_dict()``."""
     records: list[Record] = [{} for _ in range(len(pred['scores']))]
-    for _, field, key in _FIELDS[1:]:
+    for _, field, key in FIELDS[1:]:
         if field in pred:
             for record, values in zip(records, pred[field].tolist()):
-                record[key] = values if 'std' in key else _xywh(values)
+                record[key] = values if 'std' in key else xywh(*values)
     if 'bbox_stds' in pred:
         level = pred.get('coverage_level')
         state = dict(calibrated=True, coverage_level=level) if level else dict(calibrated=False)
@@ -60,17 +68,21 @@ def std_fields(pred: Mapping[str, Any]) -> list[Record]:
     return records
 
 
-def _xywh(box: Sequence[float]) -> list[float]:
-    return [box[0], box[1], box[2] - box[0], box[3] - box[1]]
-
-
-def to_records(pred: Mapping[str, Any], category_ids: Sequence[Any], **image: Any) -> list[Record]:
+def to_records(pred: Record, categories: Sequence[Record], **image: object) -> list[Record]:
     """One image's ``pred_instances.to_dict()`` as COCO results. ``image`` goes into each."""
+    classes = [
+        dict(category_id=None if c.get('no_id') else c['id'], category_name=c['name'])
+        for c in categories
+    ]
     columns = (pred[field].tolist() for field in ('labels', 'bboxes', 'scores'))
-    return [
-        dict(image, category_id=category_ids[label], bbox=_xywh(box), score=score, **extra)
+    records = [
+        dict(image, **classes[label], bbox=xywh(*box), score=score, **extra)
         for label, box, score, extra in zip(*columns, std_fields(pred))
     ]
+    for record, mask in zip(records, pred.get('masks', ())):
+        code = coco_masks.encode(np.asfortranarray(mask.cpu().numpy(), np.uint8))
+        record['segmentation'] = dict(size=code['size'], counts=code['counts'].decode())
+    return records
 
 
 def finite_score(record: Record) -> float:
@@ -86,39 +98,71 @@ def _check_record(record: Record, keys: Sequence[str]) -> None:
             raise ValueError(f'{key} is {record[key]!r}, but σ must be above 0')
 
 
-def _image_finder(labels: Labels) -> Any:
-    """``predict`` knows no ids, so its records are matched by file name, or by its last part."""
-    by_name: dict[str, int | None] = {}
-    for index, image in enumerate(labels.images):
-        name = image.get('file_name', '').rpartition('/')[2]
-        by_name[name] = None if name in by_name else index
-    by_name |= {image.get('file_name', ''): index for index, image in enumerate(labels.images)}
+def _images_by_name(names: set[str], labels: Labels, source: Path) -> dict[str, int]:
+    """The image that each path names. A path that fits several is refused, on either side."""
+    own = [image.get('file_name', '') for image in labels.images]
+    index, claims = PathIndex(own), dict[int, list[str]]()
+    for name in sorted(names):
+        if len(fits := index.find(name)) > 1:
+            both = f'{own[fits[0]]} and {own[fits[1]]} in {labels.source}'
+            raise InputError(
+                f'{source}: {name} fits both {both}. Predict on the labels themselves.'
+            )
+        for image in fits:
+            claims.setdefault(image, []).append(name)
+    for image, rivals in claims.items():
+        if len(rivals) > 1:
+            whole = PathIndex([str(labels.path(image))] * bool(labels.image_dir))
+            same = [name for name in rivals if parts_of(name) == parts_of(own[image])]
+            claims[image] = same or [name for name in rivals if whole.find(name)]
+            if len(claims[image]) != 1:
+                raise InputError(
+                    f'{source}: both {rivals[0]} and {rivals[1]} fit {own[image]} in '
+                    f'{labels.source}. Predict on the labels themselves.'
+                )
+    return {rivals[0]: image for image, rivals in claims.items()}
 
-    def find(record: Record) -> int | None:
-        if 'file_name' not in record:
-            return labels.image_index.get(id_key(record['image_id']))
-        name = str(record['file_name']).replace('\\', '/')
-        return by_name.get(name, by_name.get(name.rpartition('/')[2]))
 
-    return find
+def _images_by_id(labels: Labels, own_ids: bool) -> Mapping[str, int]:
+    """YOLO and VOC have no ids, and their tools write the file's stem for one."""
+    if own_ids or labels.format == 'COCO':
+        return labels.image_index
+    stems = [Path(image['file_name']).stem for image in labels.images]
+    stems = [str(int(stem)) if stem.isdecimal() else stem for stem in stems]
+    counts = Counter(stems)
+    return {stem: index for index, stem in enumerate(stems) if counts[stem] == 1}
 
 
-def from_records(records: Any, labels: Labels, source: Path) -> Detections:
-    """COCO results as arrays. Those on images that ``labels`` lacks have an ``image_of`` of -1."""
-    find_image = _image_finder(labels)
+def _owners(records: object, labels: Labels, source: Path, own_ids: bool) -> np.ndarray:
+    """``(N, 2)``: each record's image and class in ``labels``, or -1. Names come before ids."""
+    names = clean_records(source, 'results', records, lambda record: record.get('file_name'))
+    by_path = _images_by_name({str(name) for name in names if name}, labels, source)
+    by_id, by_name = (
+        _images_by_id(labels, own_ids),
+        {n: i for i, n in enumerate(labels.class_names)},
+    )
+    has_paths = any('file_name' in image for image in labels.images)
 
     def indices(record: Record) -> tuple[int, int]:
-        category = labels.category_index.get(id_key(record['category_id']))
-        if category is None:
+        if 'category_name' in record:
+            category = by_name.get(record['category_name'], -1)
+        elif labels.format == 'VOC':
+            raise ValueError('it has no category_name, and VOC labels have no ids')
+        elif (category := labels.category_index.get(id_key(record['category_id']), -1)) < 0:
             raise ValueError(f'category_id {record["category_id"]!r} is not in the labels')
-        image = find_image(record)
-        return -1 if image is None else image, category
+        if has_paths and record.get('file_name'):
+            return by_path.get(str(record['file_name']), -1), category
+        return by_id.get(id_key(record['image_id']), -1), category
 
-    where = np.array(clean_records(source, 'results', records, indices), int).reshape(-1, 2)
-    if len(records) and where[:, 0].max() < 0:
-        raise InputError(f'None of the images in {source} is in the labels. Use matching files.')
+    return np.array(clean_records(source, 'results', records, indices), int).reshape(-1, 2)
+
+
+def from_records(records: list[Record], labels: Labels, file: Path | None = None) -> Results:
+    """COCO results as arrays. Those of images or classes that ``labels`` lacks are dropped."""
+    source = file or Path('the detections')
+    owners = _owners(records, labels, source, own_ids=file is None)
     present = set().union(*records) | {'bbox'}
-    keys = {field: key for field, _, key in _FIELDS if key in present}
+    keys = {field: key for field, _, key in FIELDS if key in present}
     try:
         scores = np.array([record['score'] for record in records], float)
         arrays = {
@@ -130,11 +174,24 @@ def from_records(records: Any, labels: Labels, source: Path) -> Detections:
     except (KeyError, TypeError, ValueError):
         sound = False
     if not sound:  # only now is it worth going through the records, to name the bad one
-        clean_records(source, 'results', records, lambda r: _check_record(r, list(keys.values())))
+        check = functools.partial(_check_record, keys=list(keys.values()))
+        clean_records(source, 'results', records, check)
     arrays = {field: a if 'std' in field else corners(a) for field, a in arrays.items()}
-    level = records[0].get('coverage_level') if records else None
-    return Detections(where[:, 0], where[:, 1], scores, level=level and float(level), **arrays)
+    if records and all(isinstance(record.get('segmentation'), dict) for record in records):
+        arrays['masks'] = np.array([record['segmentation'] for record in records], object)
+    levels = {record.get('coverage_level') for record in records}
+    if len(levels) > 1:
+        raise InputError(f'{source} mixes several coverage_level. Score each on its own.')
+    level, strays = next(iter(levels), None), (owners < 0).sum(axis=0).tolist()
+    dropped = +Counter(dict(zip(('images', 'classes'), strays)))
+    results = Results(*owners.T, scores, level=level and float(level), dropped=dropped, **arrays)  # type: ignore[misc, arg-type]
+    return results[owners.min(axis=1) >= 0]
 
 
-def read_results(path: Path, labels: Labels) -> Detections:
-    return from_records(read_json(path), labels, path)
+def read_results(path: Path, labels: Labels) -> Results:
+    records = clean_records(path, 'results', read_json(path), lambda record: record)
+    results = from_records(records, labels, path)
+    for kind, count in results.dropped.items():
+        if count == len(records):
+            raise InputError(f'None of the {kind} in {path} is in the labels. Use matching files.')
+    return results

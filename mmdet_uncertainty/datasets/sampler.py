@@ -1,11 +1,10 @@
 """Drawing training images by how many objects they hold."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from mmdet.registry import DATA_SAMPLERS
-from mmengine.dataset import InfiniteSampler
+from mmengine.dataset import BaseDataset, InfiniteSampler
 
 
 @DATA_SAMPLERS.register_module()
@@ -20,7 +19,7 @@ class ObjectCountSampler(InfiniteSampler):
         options: as for mmengine's ``InfiniteSampler``.
     """
 
-    def __init__(self, dataset: Any, min_size: float = 0, **options: Any) -> None:
+    def __init__(self, dataset: BaseDataset, min_size: float = 0, **options: object) -> None:
         super().__init__(dataset, **options)
         counts = []
         for index in range(len(dataset)):

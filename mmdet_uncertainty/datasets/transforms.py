@@ -1,8 +1,7 @@
-"""Crops and zooms for small objects."""
+"""Steps for a pipeline: crops and zooms for small objects, and images of more than 8 bits."""
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import cv2
 import numpy as np
@@ -10,6 +9,9 @@ from mmcv.transforms import BaseTransform
 from mmdet.datasets.transforms import Resize
 from mmdet.registry import TRANSFORMS
 from mmdet.structures.bbox import HorizontalBoxes, autocast_box_type
+
+from ..files import Record
+from .depth import for_network
 
 
 @TRANSFORMS.register_module()
@@ -59,7 +61,7 @@ class CropAroundObject(BaseTransform):
         return zoom, np.random.uniform(np.clip(low, 0, slack), np.clip(high, 0, slack)).round()
 
     @autocast_box_type()
-    def transform(self, results: dict[str, Any]) -> dict[str, Any]:
+    def transform(self, results: Record) -> Record:
         image, ignored = results['img'], results['gt_ignore_flags']
         labelled = results['gt_bboxes'].numpy()
         zoom, corner = self._place(labelled[~ignored], np.array(image.shape[1::-1]))
@@ -94,6 +96,20 @@ class CappedZoom(BaseTransform):
         self._zoom = Resize(scale_factor=float(scale_factor), keep_ratio=True)
         self._fit = Resize(scale=(max_side, max_side), keep_ratio=True)
 
-    def transform(self, results: dict[str, Any]) -> dict[str, Any]:
+    def transform(self, results: Record) -> Record:
         fits = max(results['img'].shape[:2]) <= self._longest_zoomed
         return (self._zoom if fits else self._fit)(results)
+
+
+@TRANSFORMS.register_module()
+class ToEightBit(BaseTransform):
+    """Scale an image so that ``low`` becomes 0 and ``high`` 255. One of 8 bits stays as it is.
+
+    It follows ``LoadImageFromFile`` with ``color_type=6``, which keeps a file's own depth.
+    """
+
+    def __init__(self, low: float, high: float) -> None:
+        self.scaling = low, high
+
+    def transform(self, results: Record) -> Record:
+        return results | dict(img=for_network(results['img'], self.scaling))

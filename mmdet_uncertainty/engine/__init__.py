@@ -1,1 +1,1 @@
-"""Hooks, and the steps of training and predicting."""
+"""What plugs into mmengine, and the steps that run a model: training, predicting, export."""

@@ -3,81 +3,95 @@
 import contextlib
 import io
 import time
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import torch
 from mmengine.config import Config
+from mmengine.dist import broadcast_object_list, is_distributed, is_main_process
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
+from torch import Tensor
 
+from ..compat.distributed import runner_on
+from ..errors import InputError
 from ..files import replacing
-from .loading import read_checkpoint
+from ..models.guards import divergence
+from ..progress import progress_of, say
 
-RESUME_FILE = 'resume.pth'
-_SAVE_EVERY, _REPORT_EVERY = 60, 15  # seconds
-
-
-def _clock(seconds: float) -> str:
-    return f'{int(seconds // 60)}:{int(seconds % 60):02}'
+RESUME_FILE, TRAINED_FILE = 'resume.pth', 'trained.pth'
+_SAVE_EVERY = 60  # seconds
 
 
 class _Supervisor(Hook):
     priority = 'VERY_LOW'
 
-    def __init__(self, say: Callable[[str], None]) -> None:
-        self.say, self.losses = say, list[float]()
+    def __init__(self, folder: Path, stack: contextlib.ExitStack) -> None:
+        self.folder, self.stack, self.loss = folder, stack, 0.0
 
-    def before_train(self, runner: Any) -> None:
-        self.first_step = runner.iter
-        self.started = self.saved = self.reported = time.monotonic()
+    def before_train(self, runner: Runner) -> None:
         if runner.iter:
-            self.say(f'Resuming at step {runner.iter}.')
-
-    def before_train_iter(self, runner: Any, batch_idx: int, data_batch: Any = None) -> None:
-        if runner.iter == self.first_step:  # skipping the batches that are done took time
-            self.started = time.monotonic()
+            say(f'Resuming at step {runner.iter}.')
+        self.saved, self.steps = time.monotonic(), 0
+        self.advance = self.stack.enter_context(
+            progress_of('Training', runner.max_iters, runner.iter)
+        )
 
     def after_train_iter(
-        self, runner: Any, batch_idx: int, data_batch: Any = None, outputs: Any = None
+        self, runner: Runner, batch_idx: int, data_batch: object, outputs: dict[str, Tensor]
     ) -> None:
-        now, step = time.monotonic(), runner.iter + 1
-        self.losses.append(outputs['loss'].item())
-        done = step - self.first_step
-        if now - self.reported >= _REPORT_EVERY or done == 10 or step == runner.max_iters:
-            left = (now - self.started) / done * (runner.max_iters - step)
-            loss = sum(self.losses) / len(self.losses)
-            self.say(f'step {step}/{runner.max_iters}  loss {loss:.3f}  time left {_clock(left)}')
-            self.reported, self.losses = now, []
-        if not runner.log_processor.by_epoch and (
-            now - self.saved >= _SAVE_EVERY or step == runner.max_iters
-        ):
-            self._save(runner, by_epoch=False)
+        self.steps += 1
+        self.loss += (outputs['loss'].item() - self.loss) / min(self.steps, 30)
+        self.advance(f'loss {self.loss:.3f}')
+        last, due = (
+            runner.iter + 1 == runner.max_iters,
+            time.monotonic() - self.saved >= _SAVE_EVERY,
+        )
+        if not runner.log_processor.by_epoch and (last or due):
+            self._save(runner, last)
 
-    def after_train_epoch(self, runner: Any) -> None:
+    def after_train_epoch(self, runner: Runner) -> None:
         if runner.log_processor.by_epoch:
-            self._save(runner, by_epoch=True)
+            self._save(runner, runner.epoch + 1 == runner.max_epochs)
 
-    def _save(self, runner: Any, by_epoch: bool) -> None:
-        # A step with a finite loss can still break the weights; the next loss stops the run.
-        if all(torch.isfinite(parameter).all() for parameter in runner.model.parameters()):
-            with replacing(Path(runner.work_dir).parent / RESUME_FILE) as partial:
+    def _save(self, runner: Runner, last: bool) -> None:
+        if not all(parameter.isfinite().all() for parameter in runner.model.parameters()):
+            raise divergence('the weights')
+        if is_main_process():
+            with replacing(self.folder / (TRAINED_FILE if last else RESUME_FILE)) as partial:
+                by_epoch = runner.log_processor.by_epoch
                 runner.save_checkpoint(str(partial.parent), partial.name, by_epoch=by_epoch)
         self.saved = time.monotonic()
 
 
-def train(cfg: Config, run: Path, say: Callable[[str], None]) -> dict[str, Any]:
-    """Train, from ``run``'s resume file if there is one, and return the final checkpoint."""
-    cfg, resume_file = Config(cfg.to_dict()), run / RESUME_FILE
-    cfg.work_dir, cfg.resume = str(run / 'log'), resume_file.is_file()
+def train(cfg: Config, folder: Path, device: torch.device, start: Path | None) -> None:
+    """Leave ``TRAINED_FILE`` in the first process's ``folder``, going on from what is there."""
+    resume_file = folder / RESUME_FILE
+    # The other processes may be on other machines.
+    state = [(folder / TRAINED_FILE).exists(), resume_file.exists() and resume_file.read_bytes()]
+    broadcast_object_list(state)
+    if state[0]:
+        return
+    if isinstance(state[1], bytes) and not is_main_process():
+        resume_file.write_bytes(state[1])
+    cfg = Config(cfg.to_dict())
+    cfg.work_dir, cfg.resume = str(folder / 'log'), resume_file.exists()
+    cfg.load_from = str(resume_file) if cfg.resume else start and str(start)
+    cfg.launcher = 'pytorch' if is_distributed() else 'none'
     cfg.val_cfg = cfg.val_dataloader = cfg.val_evaluator = None
     cfg.default_hooks = dict(cfg.get('default_hooks') or {}, checkpoint=None)
     cfg.log_processor = dict(cfg.get('log_processor') or {}, by_epoch='max_epochs' in cfg.train_cfg)
-    if cfg.resume:
-        cfg.load_from = str(resume_file)
-    with contextlib.redirect_stdout(io.StringIO()):  # all of it is in the log file too
-        runner = Runner.from_cfg(cfg)
-        runner.register_hook(_Supervisor(say))
-        runner.train()
-    return read_checkpoint(resume_file)
+    # All that it prints is in the log file too.
+    with (
+        contextlib.redirect_stdout(io.StringIO()),
+        runner_on(device),
+        contextlib.ExitStack() as stack,
+    ):
+        supervisor = _Supervisor(folder, stack)
+        try:
+            runner = Runner.from_cfg(cfg)
+            runner.register_hook(supervisor)
+            runner.train()
+        except (AssertionError, KeyError, TypeError) as error:
+            if hasattr(supervisor, 'steps'):
+                raise
+            raise InputError(f"The config's training does not start: {error}") from error

@@ -1,60 +1,65 @@
-"""Chooses the vote's settings from cached candidates, with no further pass through the network."""
+"""Fits what comes after training, on images that the model has not seen: σ's spread and scale."""
 
 import dataclasses
-import itertools
-from typing import Any
 
-from mmengine.structures import InstanceData
+import numpy as np
+from mmdet.models import BaseDetector
+from torch import Tensor
 
-from ..calibration import misfit_after_rescaling
-from ..datasets.folder import LabelledImages
+from ..calibration import fit_calibration, nll_after_rescaling
+from ..datasets.labels import Labels
+from ..errors import InputError
 from ..evaluation.matching import pair_up
-from ..evaluation.precision import AveragePrecision
-from ..models.variance import VoteSettings, all_candidates
-from .predicting import Predictor, as_detections
+from ..models.detector import CALIBRATION_KEY, DetectorWithStds
+from ..models.pipeline import Batch, Pipeline
+from ..models.setting import network_of, resize_of, selection_of
+from ..models.suppression import VoteSettings
+from ..ops.calibration import Calibration, fingerprint
+from .inference import Inference, as_results
 
-_SIGMA_TS = (0.01, 0.02, 0.05, 0.1)
 _SPREAD_WEIGHTS = (0.0, 1.0, 2.0)
 _MIN_MATCHES = 30
 
 
-def cache_candidates(model: Any, data: LabelledImages) -> list[InstanceData]:
+def candidates_of(model: BaseDetector, labels: Labels) -> Batch:
     """Each image's candidates, with raw σ, before any suppression."""
-    with model.raw_stds(), all_candidates(model):
-        return [found.cpu() for found in Predictor(model).each_image(data)]
+    return [c.cpu() for c in Inference(model).each_image(labels, 'Predicting', Pipeline())]
 
 
-def precision_after(
-    settings: VoteSettings, data: LabelledImages, candidates: list[InstanceData]
-) -> AveragePrecision:
-    return AveragePrecision(data.labels, as_detections(data, settings.vote(candidates)))
-
-
-def tune_vote(
-    settings: VoteSettings,
-    data: LabelledImages,
-    candidates: list[InstanceData],
-    by_score: tuple[bool, ...] = (False, True),
-) -> VoteSettings:
-    """``settings`` with the ``sigma_t`` and ``weight_by_score`` of the best AP on ``data``."""
-    if data.labels.crowd.all():
-        return settings
-    choices = [settings] + [
-        dataclasses.replace(settings, sigma_t=sigma_t, weight_by_score=weighted)
-        for sigma_t, weighted in itertools.product(_SIGMA_TS, by_score)
-    ]
-    return max(choices, key=lambda c: precision_after(c, data, candidates).by_threshold().mean())
-
-
-def tune_spread(
-    settings: VoteSettings, data: LabelledImages, candidates: list[InstanceData]
-) -> VoteSettings:
+def tune_spread(settings: VoteSettings, labels: Labels, candidates: Batch) -> VoteSettings:
     """``settings`` with the ``spread_weight`` under which calibrated σ is most likely."""
-    misfits = {}
+    costs = {}
     for weight in _SPREAD_WEIGHTS:
         choice = dataclasses.replace(settings, spread_weight=weight)
-        pairs = pair_up(data.labels, as_detections(data, choice.vote(candidates)))
+        pairs = pair_up(labels, as_results(labels, Pipeline(choice)(candidates)))
         if len(pairs) < _MIN_MATCHES:
             return settings
-        misfits[choice] = misfit_after_rescaling(pairs.errors, pairs.stds, pairs.sides)
-    return min(misfits, key=misfits.__getitem__)
+        costs[choice] = nll_after_rescaling(pairs.errors, pairs.stds, pairs.sides)
+    return min(costs, key=costs.__getitem__)
+
+
+def require_stds(model: BaseDetector) -> None:
+    if not (isinstance(model, DetectorWithStds) and model.has_stds()):
+        raise InputError('This model has no trained σ. Give it one with `fit --retrofit`.')
+
+
+def calibrate_model(
+    model: BaseDetector, weights: dict[str, Tensor], labels: Labels, level: float, min_score: float
+) -> Calibration:
+    """Fit after all other stages, and store the result in ``model`` and in its ``weights``."""
+    require_stds(model)
+    results = as_results(labels, Inference(model).each_image(labels, 'Calibrating'))
+    pairs, loader = pair_up(labels, results, min_score), model.cfg.test_dataloader
+    stds = pairs.stds if len(pairs) else np.zeros((0, 4))
+    edges = pairs.errors, stds, pairs.sides, pairs.results.category_of
+    fitted = dataclasses.replace(
+        fit_calibration(*edges, len(labels.categories), level, min_score),
+        vote=selection_of(model),
+        weights=fingerprint(weights),
+        network=network_of(model.cfg.model, loader),
+        resize=resize_of(loader),
+        voter_thr=getattr(model.suppression(), 'voter_thr', None),
+    )
+    weights[CALIBRATION_KEY] = fitted.to_tensor()
+    model.calibration = Calibration.from_tensor(weights[CALIBRATION_KEY])
+    return fitted

@@ -1,11 +1,11 @@
 """``VarVotingNMS`` as a hook."""
 
-from typing import Any
-
 from mmdet.registry import HOOKS
 from mmengine.hooks import Hook
+from mmengine.runner import Runner
 
-from ..models.variance import VoteSettings, switch_voting_on
+from ..models.box_stage import switch_voting_on
+from ..models.suppression import vote_settings
 
 
 @HOOKS.register_module()
@@ -16,10 +16,10 @@ class VarVotingNMS(Hook):
     keeps the config's own suppression unless ``options``, those of ``VoteSettings``, change it.
     """
 
-    def __init__(self, **options: Any) -> None:
-        VoteSettings.from_test_cfg(dict(nms=dict(options, type='VarVotingNMS')))
+    def __init__(self, **options: object) -> None:
+        vote_settings(dict(nms=options))
         self.options = options
 
-    def before_run(self, runner: Any) -> None:
+    def before_run(self, runner: Runner) -> None:
         # The vote itself runs inside the head: `after_test_iter` would come after the evaluator.
         switch_voting_on(runner.model, **self.options)

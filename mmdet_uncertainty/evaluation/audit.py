@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 
 from ..datasets.labels import Labels
-from ..datasets.results import Detections
+from ..datasets.results import Results
 from .matching import Pairs, best_first, match
 
 EDGES = ('left', 'top', 'right', 'bottom')
@@ -23,13 +23,13 @@ class Audit:
     """Indices of the annotations that no detection came near, which cannot be judged."""
 
 
-def audit_labels(labels: Labels, found: Detections, min_score: float = 0.1) -> Audit:
-    found = best_first(labels, found[found.scores >= min_score])
+def audit_labels(labels: Labels, results: Results, min_score: float = 0.1) -> Audit:
+    results = best_first(labels, results[results.scores >= min_score])
     suggestion = np.full(len(labels.annotations), -1)
-    for matches in match(labels, found, _IOUS, labels.crowd)[::-1]:
+    for matches in match(labels, results, _IOUS, labels.crowd)[::-1]:
         suggestion[matches[matches >= 0]] = np.flatnonzero(matches >= 0)
     judged = np.flatnonzero((suggestion >= 0) & ~labels.crowd)
-    pairs = Pairs(found[suggestion[judged]], labels.boxes[judged], judged)
+    pairs = Pairs(results[suggestion[judged]], labels.boxes[judged], judged)
     distances = np.abs(pairs.errors) / pairs.stds if len(pairs) else np.zeros((0, 4))
     order = np.argsort(-distances.max(axis=1), kind='stable')
     return Audit(pairs[order], distances[order], np.flatnonzero((suggestion < 0) & ~labels.crowd))

@@ -49,12 +49,12 @@ def _spans(shapes: np.ndarray, is_ellipse: bool, y: np.ndarray) -> tuple[np.ndar
     return middle - half, middle + half
 
 
-def overlaps(found: np.ndarray, faces: np.ndarray, size: tuple[float, float]) -> np.ndarray:
+def overlaps(rows: np.ndarray, faces: np.ndarray, size: tuple[float, float]) -> np.ndarray:
     """``(N, G)`` IoU of rectangles ``(N, 5)`` or ellipses ``(N, 6)`` with ellipses ``(G, 5)``.
 
     All are clipped to an image of this ``(width, height)``, and summed in thin horizontal slices.
     """
-    found_ellipses = found.shape[1] == 6
+    own_ellipses = rows.shape[1] == 6
 
     def slices(bounds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         top, bottom = bounds[:, 1::2].clip(0, size[1]).T[..., None]
@@ -63,14 +63,14 @@ def overlaps(found: np.ndarray, faces: np.ndarray, size: tuple[float, float]) ->
     def area(left: np.ndarray, right: np.ndarray, height: np.ndarray) -> np.ndarray:
         return (right.clip(0, size[0]) - left.clip(0, size[0])).clip(0).mean(axis=-1) * height
 
-    rectangles = np.concatenate([found[:, :2], found[:, :2] + found[:, 2:4]], axis=1)
-    found_y, found_height = slices(ellipse_bounds(found) if found_ellipses else rectangles)
-    found_area = area(*_spans(found, found_ellipses, found_y), found_height)
+    rectangles = np.concatenate([rows[:, :2], rows[:, :2] + rows[:, 2:4]], axis=1)
+    own_y, own_height = slices(ellipse_bounds(rows) if own_ellipses else rectangles)
+    own_area = area(*_spans(rows, own_ellipses, own_y), own_height)
     y, height = slices(ellipse_bounds(faces))
     left, right = _spans(faces, True, y)
-    found_left, found_right = _spans(found[:, None], found_ellipses, y)
-    shared = area(np.maximum(left, found_left), np.minimum(right, found_right), height)
-    return shared / np.maximum(found_area[:, None] + area(left, right, height) - shared, 1e-12)
+    own_left, own_right = _spans(rows[:, None], own_ellipses, y)
+    shared = area(np.maximum(left, own_left), np.minimum(right, own_right), height)
+    return shared / np.maximum(own_area[:, None] + area(left, right, height) - shared, 1e-12)
 
 
 def evaluate_fddb(
@@ -89,22 +89,22 @@ def evaluate_fddb(
     # What each detection adds, as the threshold falls to its score: a miss, a hit, some overlap.
     scores, gains = [math.inf], [np.zeros(3)]
     for name in sorted(results.keys() & truth.keys()):
-        found = results[name][np.argsort(-results[name][:, -1], kind='stable')]
-        iou = overlaps(found, truth[name], (sizes or {}).get(name, (math.inf, math.inf)))
+        rows = results[name][np.argsort(-results[name][:, -1], kind='stable')]
+        iou = overlaps(rows, truth[name], (sizes or {}).get(name, (math.inf, math.inf)))
         hits, total, before = 0, 0.0, np.zeros(3)
-        for count in range(1, len(found) + 1):
+        for count in range(1, len(rows) + 1):
             if iou[count - 1].any():
                 paired = iou[:count][linear_sum_assignment(iou[:count], maximize=True)]
                 hits, total = (paired > 0.5).sum(), paired.sum()
             now = np.array([count - hits, hits, total])
             gains.append(now - before)
             before = now
-        scores += found[:, -1].tolist()
+        scores += rows[:, -1].tolist()
 
     thresholds, point = np.unique(-np.array(scores), return_inverse=True)
-    misses, found_faces, overlap = (np.bincount(point, gain).cumsum() for gain in np.array(gains).T)
+    misses, hits, overlap = (np.bincount(point, gain).cumsum() for gain in np.array(gains).T)
     faces = max(sum(map(len, truth.values())), 1)
-    return Roc(-thresholds, misses.round().astype(int), found_faces / faces, overlap / faces)
+    return Roc(-thresholds, misses.round().astype(int), hits / faces, overlap / faces)
 
 
 def write_fddb_submission(

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..datasets.labels import Labels
-from ..datasets.results import Detections
+from ..datasets.results import Results
 from ..errors import InputError
 
 MAX_DETECTIONS = 100
@@ -14,36 +14,36 @@ MIN_SCORE = 0.3
 MATCH_IOU = 0.5
 
 
-def best_first(labels: Labels, found: Detections, limit: int | None = None) -> Detections:
+def best_first(labels: Labels, results: Results, limit: int | None = None) -> Results:
     """Sorted by image, class and falling score, with at most ``limit`` per image and class."""
-    group = found.image_of * len(labels.categories) + found.category_of
-    order = np.lexsort((-found.scores, group))
+    group = results.image_of * len(labels.categories) + results.category_of
+    order = np.lexsort((-results.scores, group))
     group = group[order]
     rank = np.arange(len(order)) - np.searchsorted(group, group)
-    return found[order[(group >= 0) & (rank < (limit or len(order)))]]
+    return results[order[(group >= 0) & (rank < (limit or len(order)))]]
 
 
 def match(
-    labels: Labels, found: Detections, thresholds: Sequence[float], ignored: np.ndarray
+    labels: Labels, results: Results, thresholds: Sequence[float], ignored: np.ndarray
 ) -> np.ndarray:
-    """``(thresholds, detections)`` annotation indices, or -1. ``found`` is from ``best_first``."""
+    """``(thresholds, detections)`` annotation indices, or -1. ``results`` is from ``best_first``."""
     from .matching_kernel import match_groups
 
     classes = len(labels.categories)
     truth_group = labels.image_of * classes + labels.category_of
     order = np.argsort(truth_group, kind='stable')
-    group = found.image_of * classes + found.category_of
+    group = results.image_of * classes + results.category_of
     first, last = (np.searchsorted(truth_group[order], group, side) for side in ('left', 'right'))
     truths = labels.boxes[order], labels.crowd[order], ignored[order]
-    matches = match_groups(found.boxes, *truths, first, last, np.asarray(thresholds, float))
+    matches = match_groups(results.boxes, *truths, first, last, np.asarray(thresholds, float))
     return np.append(order, -1)[matches]
 
 
 @dataclasses.dataclass(frozen=True)
 class Pairs:
-    """Detections with the labels that they found. Crowds are not among them."""
+    """Detections with the labels that they match. Crowds are not among them."""
 
-    found: Detections
+    results: Results
     truths: np.ndarray
     """``(M, 4)`` xyxy."""
     annotation_of: np.ndarray
@@ -52,30 +52,30 @@ class Pairs:
         return len(self.truths)
 
     def __getitem__(self, rows: np.ndarray) -> 'Pairs':
-        return Pairs(self.found[rows], self.truths[rows], self.annotation_of[rows])
+        return Pairs(self.results[rows], self.truths[rows], self.annotation_of[rows])
 
     @property
     def errors(self) -> np.ndarray:
         """``(M, 4)`` label less prediction, in pixels."""
-        return self.truths - self.found.boxes
+        return self.truths - self.results.boxes
 
     @property
     def sides(self) -> np.ndarray:
         """``(M, 4)`` the predicted boxes' ``(w, h, w, h)``."""
-        return np.tile(self.found.boxes[:, 2:] - self.found.boxes[:, :2], 2)
+        return np.tile(self.results.boxes[:, 2:] - self.results.boxes[:, :2], 2)
 
     @property
     def stds(self) -> np.ndarray:
-        if self.found.stds is None:
-            raise InputError('The detections have no bbox_std. Use a model trained with KLLoss.')
-        return self.found.stds
+        if self.results.stds is None:
+            raise InputError('The detections have no bbox_std. Use a model from `fit`.')
+        return self.results.stds
 
 
 def pair_up(
-    labels: Labels, found: Detections, min_score: float = MIN_SCORE, iou: float = MATCH_IOU
+    labels: Labels, results: Results, min_score: float = MIN_SCORE, iou: float = MATCH_IOU
 ) -> Pairs:
     """Match the detections that score at least ``min_score``, each label at most once."""
-    found = best_first(labels, found[found.scores >= min_score])
-    matches = match(labels, found, [iou], labels.crowd)[0]
+    results = best_first(labels, results[results.scores >= min_score])
+    matches = match(labels, results, [iou], labels.crowd)[0]
     real = ~np.append(labels.crowd, True)[matches]
-    return Pairs(found[real], labels.boxes[matches[real]], matches[real])
+    return Pairs(results[real], labels.boxes[matches[real]], matches[real])

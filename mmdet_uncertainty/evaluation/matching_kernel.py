@@ -1,16 +1,20 @@
 """COCO's greedy matching, compiled."""
 
-from typing import Any
-
 import numpy as np
 
-from ..jit import kernel
+from ..jit import Array, kernel
 
 
 @kernel()
 def match_groups(
-    boxes: Any, truths: Any, crowd: Any, ignored: Any, first: Any, last: Any, thresholds: Any
-) -> Any:
+    boxes: Array,
+    truths: Array,
+    crowd: Array,
+    ignored: Array,
+    first: Array,
+    last: Array,
+    thresholds: Array,
+) -> Array:
     """For each IoU threshold and detection, the index of its label, or -1.
 
     Detections come best first within each image and class, and ``first[d]:last[d]`` are the labels

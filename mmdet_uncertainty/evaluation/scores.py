@@ -1,18 +1,19 @@
-"""How good are the error bars? Every score comes beside that of a σ which knows only box size.
+"""How good are the error bars? Every score comes beside those of controls that see no image.
 
 Each score is a function of sums over edges, so resampling images is one matrix product.
 """
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
-from scipy import optimize, special
+from scipy import special
 
 from ..datasets.labels import Labels
+from ..files import Record
+from .average_precision import SIZES, resampled_weights
+from .controls import control_stds
 from .matching import Pairs
-from .precision import SIZES, resampled_weights
 
 LEVELS = (0.5, 0.9, 0.95)
 RELIABILITY_LEVELS = np.linspace(0.05, 0.95, 19)
@@ -31,18 +32,7 @@ def gaussian_crps(errors: np.ndarray, stds: np.ndarray) -> np.ndarray:
     return stds * (z * special.erf(z / math.sqrt(2)) + 2 * density - 1 / math.sqrt(math.pi))
 
 
-def size_only_stds(errors: np.ndarray, sides: np.ndarray) -> np.ndarray:
-    """The most likely ``σ = a * side**b``. It is fitted on these very errors, which flatters it."""
-    squared, log_sides = errors**2 + 1e-12, np.log(sides) - np.log(sides).mean()
-
-    def variance(power: float) -> float:
-        return np.mean(squared * np.exp(-2 * power * log_sides))
-
-    power = optimize.minimize_scalar(variance, bounds=(-1, 2), method='bounded').x
-    return math.sqrt(variance(power)) * np.exp(power * log_sides)
-
-
-def _half_width(level: Any) -> Any:
+def _half_width(level: float | np.ndarray) -> np.ndarray:
     """In σ, of the central interval that holds this share of a Gaussian."""
     return special.ndtri(0.5 + np.asarray(level) / 2)
 
@@ -108,14 +98,18 @@ def _with_interval(samples: np.ndarray) -> dict[str, float]:
 
 
 def _score_group(
-    pairs: Pairs, baseline: np.ndarray, weights: np.ndarray, levels: Sequence[float], level: float
-) -> dict[str, Any]:
-    mean = _EdgeMeans(pairs.found.image_of, weights)
+    pairs: Pairs,
+    controls: dict[str, np.ndarray],
+    weights: np.ndarray,
+    levels: Sequence[float],
+    level: float,
+) -> Record:
+    mean = _EdgeMeans(pairs.results.image_of, weights)
     errors, sides = np.abs(pairs.errors), pairs.sides
     error_ranks, relative_ranks = _ranks(errors), _ranks(errors / sides)
     oracle = _sparsification(mean, error_ranks, errors)
-    result: dict[str, Any] = dict(matches=len(pairs))
-    for name, stds in (('model', pairs.stds), ('size_only', baseline)):
+    result: Record = dict(matches=len(pairs))
+    for name, stds in (dict(model=pairs.stds) | controls).items():
         z, ranks = errors / stds, _ranks(stds)
         bins = np.searchsorted(_half_width(RELIABILITY_LEVELS), z)
         observed = mean.binned(bins, len(RELIABILITY_LEVELS) + 1)[:, :-1]
@@ -132,7 +126,7 @@ def _score_group(
             samples[f'edge_coverage_{100 * edge_level:g}'] = mean(z <= half)
             samples[f'edge_width_{100 * edge_level:g}'] = 2 * half * mean(stds)
         samples['width_at_equal_coverage'] = 2 * _whole_box_multiple(mean, z, level) * mean(stds)
-        inner, outer = pairs.found.inner, pairs.found.outer
+        inner, outer = pairs.results.inner, pairs.results.outer
         if name == 'model' and inner is not None and outer is not None:
             between = (pairs.truths - inner) * (pairs.truths - outer) <= 0
             samples['box_coverage'] = mean(between.all(axis=1, keepdims=True).repeat(4, axis=1))
@@ -141,29 +135,28 @@ def _score_group(
     return result
 
 
-def score_uncertainty(
-    labels: Labels, pairs: Pairs, levels: Sequence[float] = LEVELS
-) -> dict[str, Any]:
+def score_uncertainty(labels: Labels, pairs: Pairs, levels: Sequence[float] = LEVELS) -> Record:
     """All scores with 95% intervals: overall, by class and by size. See docs/trusting-sigma.md.
 
     A group with fewer than ``MIN_PAIRS`` matches has only its count.
     """
-    level = pairs.found.level or 0.9
-    head = dict(calibrated=pairs.found.level is not None, coverage_level=level)
+    level = pairs.results.level or 0.9
+    head = dict(calibrated=pairs.results.level is not None, coverage_level=level)
     if len(pairs) < MIN_PAIRS:
         return head | dict(matches=len(pairs))
-    baseline = size_only_stds(pairs.errors, pairs.sides)
+    controls = control_stds(labels, pairs)
     images = len(labels.images)
     weights = np.vstack([np.ones(images), resampled_weights(images, _DRAWS)])
 
-    def score(rows: np.ndarray) -> dict[str, Any]:
+    def score(rows: np.ndarray) -> Record:
         if rows.sum() < MIN_PAIRS:
             return dict(matches=int(rows.sum()))
         with np.errstate(invalid='ignore'):  # a sample can hold no image of a rare class
-            return _score_group(pairs[rows], baseline[rows], weights, levels, level)
+            own = {name: stds[rows] for name, stds in controls.items()}
+            return _score_group(pairs[rows], own, weights, levels, level)
 
     areas = (pairs.truths[:, 2:] - pairs.truths[:, :2]).prod(axis=1)
-    categories = pairs.found.category_of
+    categories = pairs.results.category_of
     return dict(
         head | score(np.ones(len(pairs), bool)),
         by_class={labels.class_names[c]: score(categories == c) for c in np.unique(categories)},

@@ -2,12 +2,11 @@
 
 from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 import numpy as np
 
 from ..datasets.face_lists import write_face_list
-from ..datasets.labels import corners
+from ..datasets.records import corners
 from ..errors import InputError
 
 SETTINGS = ('easy', 'medium', 'hard')
@@ -47,19 +46,21 @@ def read_ground_truth(folder: Path) -> dict[str, tuple[np.ndarray, np.ndarray]]:
     return truth
 
 
-def _nearest_face(found: np.ndarray, faces: np.ndarray) -> np.ndarray:
+def _nearest_face(rows: np.ndarray, faces: np.ndarray) -> np.ndarray:
     """For each xywh detection the face that it overlaps most, or -1 under an IoU of 0.5."""
-    a, b = corners(found[:, :4])[:, None], corners(faces)[None]
+    a, b = corners(rows[:, :4])[:, None], corners(faces)[None]
     # The protocol counts pixels, both ends included.
     width = np.minimum(a[..., 2], b[..., 2]) - np.maximum(a[..., 0], b[..., 0]) + 1
     height = np.minimum(a[..., 3], b[..., 3]) - np.maximum(a[..., 1], b[..., 1]) + 1
     shared = width.clip(0) * height.clip(0)
-    areas = (found[:, 2:4] + 1).prod(axis=1)[:, None] + (faces[:, 2:] + 1).prod(axis=1)
+    areas = (rows[:, 2:4] + 1).prod(axis=1)[:, None] + (faces[:, 2:] + 1).prod(axis=1)
     iou = shared / np.maximum(areas - shared, 1e-12)
     return np.where(iou.max(axis=1) >= 0.5, iou.argmax(axis=1), -1)
 
 
-def for_each_image(truth: Mapping[str, Any], results: Mapping[str, np.ndarray]) -> dict[str, Any]:
+def for_each_image(
+    truth: Mapping[str, object], results: Mapping[str, np.ndarray]
+) -> dict[str, np.ndarray]:
     """``results`` under the ground truth's names, with no rows for the images that it lacks."""
     results = {image_key(name): rows for name, rows in results.items()}
     if results.keys().isdisjoint(map(image_key, truth)):
@@ -79,13 +80,13 @@ def evaluate_wider(
     proposed, recalled = np.zeros((2, len(SETTINGS), _STEPS))
     thresholds = 1 - np.arange(1, _STEPS + 1) / _STEPS
     for name, (faces, counted) in truth.items():
-        found = results[name]
-        if len(faces) == 0 or len(found) == 0:
+        rows = results[name]
+        if len(faces) == 0 or len(rows) == 0:
             continue
-        found = found[np.argsort(-found[:, 4], kind='stable')]
-        steps = np.searchsorted(-thresholds, -(found[:, 4] - lowest) / (span or 1))
-        nearest = _nearest_face(found, faces)
-        first = np.zeros(len(found), bool)
+        rows = rows[np.argsort(-rows[:, 4], kind='stable')]
+        steps = np.searchsorted(-thresholds, -(rows[:, 4] - lowest) / (span or 1))
+        nearest = _nearest_face(rows, faces)
+        first = np.zeros(len(rows), bool)
         first[np.unique(nearest, return_index=True)[1]] = True
         for row, counts in enumerate(counted):
             np.add.at(proposed[row], steps[(nearest < 0) | counts[nearest]], 1)

@@ -1,11 +1,12 @@
 """Losses, heads and backbones."""
 
-from . import pretrained
+from . import attach, pretrained
 from .losses import IoULoss, KLLoss
 from .task_modules import CornerBBoxCoder
 from .timm_backbone import TimmBackbone
 from .unitbox import VGG16, UnitBox, UnitBoxHead
 from .variance import register_head
+from .with_edge_head import WithEdgeHead
 
 __all__ = [
     'VGG16',
@@ -15,6 +16,8 @@ __all__ = [
     'TimmBackbone',
     'UnitBox',
     'UnitBoxHead',
+    'WithEdgeHead',
+    'attach',
     'pretrained',
     'register_head',
 ]

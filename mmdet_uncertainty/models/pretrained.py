@@ -1,8 +1,7 @@
 """``timm://NAME`` as a checkpoint: ImageNet weights by name, from Hugging Face."""
 
-from typing import Any
-
 from mmengine.runner import CheckpointLoader
+from torch import Tensor
 
 from ..errors import InputError
 
@@ -10,7 +9,7 @@ _CLASSIFIER = ('fc.', 'head.', 'pre_logits.', 'classifier.')
 
 
 @CheckpointLoader.register_scheme(prefixes='timm://')
-def load_from_timm(filename: str, map_location: object = None) -> dict[str, Any]:
+def load_from_timm(filename: str, map_location: object = None) -> dict[str, Tensor]:
     """The state dict of a timm model, less its classifier. Fits MMDetection's ``ResNet`` too."""
     import timm
 

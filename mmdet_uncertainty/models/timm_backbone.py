@@ -8,6 +8,7 @@ from mmengine.model import BaseModule
 from mmengine.runner import CheckpointLoader
 from torch import Tensor
 
+from ..config_tree import Node
 from ..errors import InputError
 from ..ops.maps import pad_to_multiple
 
@@ -29,7 +30,7 @@ class TimmBackbone(BaseModule):
         name: str,
         out_indices: Sequence[int],
         frozen: Sequence[str] = (),
-        init_cfg: Any = None,
+        init_cfg: Node | None = None,
         **options: Any,
     ) -> None:
         import timm

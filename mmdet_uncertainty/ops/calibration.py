@@ -5,7 +5,6 @@ import hashlib
 import json
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +12,7 @@ from torch import Tensor
 from ..errors import InputError
 from .boxes import edge_sides
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def log_pieces(values: Tensor, knots: Sequence[float]) -> Tensor:
@@ -38,10 +37,16 @@ class Calibration:
     class_scales: list[float]
     class_multiples: list[float]
     """By label: how many calibrated σ the inner and outer boxes lie from the box."""
-    vote: dict[str, Any] = dataclasses.field(default_factory=dict)
+    vote: dict[str, object] = dataclasses.field(default_factory=dict)
     """The settings of the suppression and vote that it was fitted after."""
     weights: str = ''
     """``fingerprint`` of the weights that it was fitted for."""
+    network: dict[str, object] | None = None
+    """The model's and the test pipeline's config. Format 1 lacks this field and those below."""
+    resize: dict[str, object] | None = None
+    """The step of that pipeline which sets the scale."""
+    voter_thr: float | None = None
+    """The head's ``score_thr`` at the time. Candidates above it go on voting, and no others."""
 
     def apply(self, boxes: Tensor, stds: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """``(N, 4)`` xyxy boxes and raw σ to calibrated σ, and the inner and outer xyxy boxes."""
@@ -67,13 +72,13 @@ class Calibration:
         try:
             content = json.loads(bytes(stored.tolist()))
             version = content.pop('format_version')
-            if version == FORMAT_VERSION:
+            if version in (1, FORMAT_VERSION):
                 return cls(**content)
         except (AttributeError, KeyError, TypeError, ValueError):
             raise InputError(f"The checkpoint's calibration is damaged. {cure}.") from None
         raise InputError(
             f"The checkpoint's calibration has format {version!r}, and this release reads "
-            f'{FORMAT_VERSION}. Upgrade mmdet-uncertainty.'
+            f'up to {FORMAT_VERSION}. Upgrade mmdet-uncertainty.'
         )
 
 

@@ -28,7 +28,8 @@ def kl_loss(error: Tensor, log_var: Tensor) -> Tensor:
     """
     error, log_var = upcast(error), upcast(log_var)
     distance = F.smooth_l1_loss(error, torch.zeros_like(error), reduction='none')
-    return torch.exp(-log_var) * distance + log_var / 2
+    # An exact box costs nothing however sure it is, also where the exponential overflows.
+    return torch.exp(-torch.where(distance > 0, log_var, 0)) * distance + log_var / 2
 
 
 def iou_loss(pred: Tensor, target: Tensor) -> Tensor:

@@ -26,6 +26,44 @@ def upsample_and_crop(maps: Tensor, factor: int, size: Sequence[int]) -> Tensor:
     return maps[..., : size[0], : size[1]]
 
 
+class CellTable:
+    """One image's maps, read bilinearly and added up. Beyond a map's last cells it fades to zero.
+
+    ``grid_sample`` is many times slower on a CPU, and has no deterministic gradient on CUDA.
+
+    Args:
+        maps: ``(h, w, C)`` each, with the same ``C``.
+        strides: each map's pixels per cell.
+    """
+
+    def __init__(self, maps: Sequence[Tensor], strides: Sequence[int]) -> None:
+        self._cells = torch.cat([level.flatten(0, 1) for level in maps]).float()
+        sizes = torch.tensor([level.shape[:2] for level in maps], device=self._cells.device)
+        counts = sizes.prod(dim=1, keepdim=True)
+        self._heights, self._widths = sizes[:, :1], sizes[:, 1:]
+        self._starts = counts.cumsum(0) - counts
+        self._strides = self._cells.new_tensor(strides)[:, None]
+
+    def _neighbours(self, places: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
+        """``(N, P)`` pixels to the ``(N, P, levels, 2)`` cells around them, and their weights."""
+        exact = places.float()[..., None, None] / self._strides - 0.5
+        cells = exact.floor() + torch.arange(2, device=places.device)
+        weights = (1 - (exact - cells).abs()) * ((cells >= 0) & (cells < counts))
+        return cells.long().clamp(min=0).minimum(counts - 1), weights
+
+    def read(self, xs: Tensor, ys: Tensor) -> Tensor:
+        """``N`` grids of ``(N, X)`` by ``(N, Y)`` pixels to ``(N, Y, X, C)``."""
+        columns, across = self._neighbours(xs, self._widths)
+        rows, down = self._neighbours(ys, self._heights)
+        rows = rows * self._widths + self._starts
+        cells = (rows[:, :, None, :, :, None] + columns[:, None, :, :, None]).flatten(3)
+        weights = (down[:, :, None, :, :, None] * across[:, None, :, :, None]).flatten(3)
+        values = F.embedding_bag(
+            cells.flatten(0, 2), self._cells, per_sample_weights=weights.flatten(0, 2), mode='sum'
+        )
+        return values.view(*cells.shape[:3], self._cells.shape[1])
+
+
 def read_at(maps: Tensor, stride: int, points: Tensor) -> Tensor:
     """What ``upsample_and_crop`` gives at a few points, without computing the rest.
 
@@ -38,9 +76,17 @@ def read_at(maps: Tensor, stride: int, points: Tensor) -> Tensor:
         ``(N, C)``.
     """
     height, width = maps.shape[1:]
-    grid = torch.stack([points[:, 0] / width, points[:, 1] / height], dim=1) * (2 / stride) - 1
-    values = F.grid_sample(maps[None], grid[None, None], padding_mode='border', align_corners=False)
-    return values[0, :, 0].T
+    exact = (points / stride - 0.5).clamp(min=0)
+    x, y = exact[:, 0].clamp(max=width - 1), exact[:, 1].clamp(max=height - 1)
+    left, top = x.long(), y.long()
+    right, bottom = (left + 1).clamp(max=width - 1), (top + 1).clamp(max=height - 1)
+    # By index: `grid_sample` has no deterministic gradient on CUDA.
+    cells, across, down = maps.flatten(1).T, (x - left)[:, None], (y - top)[:, None]
+    upper, lower = (
+        cells[row * width + left] * (1 - across) + cells[row * width + right] * across
+        for row in (top, bottom)
+    )
+    return upper * (1 - down) + lower * down
 
 
 def boxes_around(points: Tensor, distances: Tensor) -> Tensor:

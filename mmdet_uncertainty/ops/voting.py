@@ -2,8 +2,8 @@
 
 import functools
 import importlib
-import importlib.util
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -12,6 +12,9 @@ from torch import Tensor
 from ..errors import InputError
 from .boxes import edge_sides
 from .voting_terms import MAX_CANDIDATES, METHODS, Picks, Rule, VotedBoxes
+
+# On a GPU each pick passes over all candidates. The CPU kernel opens only those near it.
+_MAX_GPU_PAIRS = 20_000_000
 
 
 def check_vote_settings(
@@ -44,20 +47,28 @@ def _check_shapes(boxes: Tensor, scores: Tensor, stds: Tensor, labels: Tensor) -
 
 
 @functools.cache
-def _kernels(device: str) -> Any:
+def _kernels(device: str) -> ModuleType:
     """On first use: numba and Triton are slow to import."""
     return importlib.import_module(f'.voting_{device}', __package__)
 
 
+@functools.cache
+def _triton_works(device: torch.device) -> bool:
+    """It must be installed, know the GPU, and find a C compiler with Python's headers."""
+    box = torch.ones(1, 4, device=device)
+    try:
+        _kernels('gpu').vote_batch(
+            [(box, box[:, 0], box, box[:, 0])], Rule(0, 1, 1, 1, 0, 1, False)
+        )
+    except Exception:  # each lack has an error of its own
+        return False
+    return True
+
+
 def _suits_triton(boxes: Tensor) -> bool:
-    """torch brings Triton 3 from 2.4 on, on Linux. It serves GPUs from Volta on."""
-    return (
-        boxes.is_cuda
-        and boxes.dtype is not torch.float64
-        and torch.__version__ >= '2.4'
-        and torch.cuda.get_device_capability(boxes.device)[0] >= 7
-        and importlib.util.find_spec('triton') is not None
-    )
+    """torch brings Triton 3 from 2.4 on."""
+    usual = boxes.is_cuda and boxes.dtype is not torch.float64 and torch.__version__ >= '2.4'
+    return usual and _triton_works(boxes.device)
 
 
 def var_voting_nms_batch(
@@ -70,6 +81,7 @@ def var_voting_nms_batch(
     min_score: float = 1e-3,
     max_num: int | None = -1,
     weight_by_score: bool = False,
+    vote: bool = True,
 ) -> list[Picks]:
     """:func:`var_voting_nms` for each image's ``(boxes, scores, stds, labels)``.
 
@@ -87,12 +99,28 @@ def var_voting_nms_batch(
         MAX_CANDIDATES if max_num is None or max_num < 0 else min(int(max_num), MAX_CANDIDATES),
         bool(weight_by_score),
     )
-    device = 'gpu' if images and _suits_triton(images[0][0]) else 'cpu'
-    return _kernels(device).vote_batch(images, rule)
+    most = max((len(image[0]) for image in images), default=0)
+    on_gpu = 0 < most * min(most, rule.max_num) <= _MAX_GPU_PAIRS and _suits_triton(images[0][0])
+    batch = _kernels('gpu' if on_gpu else 'cpu').vote_batch(images, rule)
+    if vote:
+        return batch
+    return [p._replace(boxes=image[0][p.keep].to(p.boxes)) for image, p in zip(images, batch)]
 
 
 def var_voting_nms(
-    boxes: Tensor, scores: Tensor, stds: Tensor, labels: Tensor, **options: Any
+    boxes: Tensor,
+    scores: Tensor,
+    stds: Tensor,
+    labels: Tensor,
+    *,
+    method: str = 'gaussian',
+    iou_threshold: float = 0.5,
+    sigma: float = 0.5,
+    sigma_t: float = 0.02,
+    min_score: float = 1e-3,
+    max_num: int | None = -1,
+    weight_by_score: bool = False,
+    vote: bool = True,
 ) -> VotedBoxes:
     """NMS or soft-NMS per class, then move each pick to the weighted mean of its neighbours.
 
@@ -105,14 +133,14 @@ def var_voting_nms(
         stds: ``(N, 4)`` standard deviations of x1, y1, x2, y2, used as given. Pixel values favour
             small boxes, so divide them by the box's side.
         labels: ``(N,)`` class indices.
-        method: ``'hard'``, ``'linear'`` or ``'gaussian'`` suppression; gaussian by default.
-        iou_threshold: where hard and linear suppression start; 0.5.
-        sigma: width of gaussian suppression; 0.5.
-        sigma_t: how far the vote reaches; 0.02. Near 0, boxes stay where they are.
-        min_score: boxes that start below it take no part, and those that fall below it are
-            dropped; 0.001.
-        max_num: stop after this many picks. Negative, the default, or ``None`` for all.
+        method: ``'hard'``, ``'linear'`` or ``'gaussian'`` suppression.
+        iou_threshold: where hard and linear suppression start.
+        sigma: width of gaussian suppression.
+        sigma_t: how far the vote reaches.
+        min_score: boxes that start below it take no part, and those that fall below it are dropped.
+        max_num: stop after this many picks. Negative or ``None`` for all.
         weight_by_score: also weight each vote by the voter's original score.
+        vote: if false, only suppress: boxes stay where they are.
 
     Returns:
         The picks, on the device of ``boxes``: float64 for float64 boxes, otherwise float32.
@@ -123,7 +151,12 @@ def var_voting_nms(
     >>> picks.boxes[0, 0], picks.scores
     (tensor(4.3374), tensor([0.9000, 0.2097]))
     """
-    return VotedBoxes(*var_voting_nms_batch([(boxes, scores, stds, labels)], **options)[0][:3])
+    picks = var_voting_nms_batch(
+        [(boxes, scores, stds, labels)], method=method, iou_threshold=iou_threshold, sigma=sigma,
+        sigma_t=sigma_t, min_score=min_score, max_num=max_num, weight_by_score=weight_by_score,
+        vote=vote,
+    )  # fmt: skip
+    return VotedBoxes(*picks[0][:3])
 
 
 def vote_detections(
@@ -131,6 +164,7 @@ def vote_detections(
     *,
     spread_weight: float = 0,
     class_agnostic: bool = False,
+    score_thr: float | None = None,
     **options: Any,
 ) -> list[tuple[Tensor, Tensor, Tensor, Tensor]]:
     """The vote as a head runs it, with σ in pixels both in and out.
@@ -140,6 +174,9 @@ def vote_detections(
         spread_weight: widen a pick's own σ where its neighbours disagree, to
             ``√(σ² + spread_weight · spread²)``.
         class_agnostic: let all classes suppress, and vote for, each other.
+        score_thr: in place of ``min_score``, the threshold that a head has already applied. All
+            candidates take part, also those that centerness then took below it. Decayed ones stay
+            while they reach it, or reach the image's lowest candidate.
         options: as for :func:`var_voting_nms`.
 
     Returns:
@@ -150,10 +187,16 @@ def vote_detections(
         (boxes, scores, stds / edge_sides(boxes), labels * 0 if class_agnostic else labels)
         for boxes, scores, stds, labels in images
     ]
+    floors = [0.0] * len(images)
+    if score_thr is not None:
+        floors = [min(score_thr, float(s.min())) if len(s) else score_thr for _, s, *_ in images]
+        options['min_score'] = min(floors, default=0)
     results = []
-    for image, picks in zip(images, var_voting_nms_batch(relative, **options)):
+    for image, picks, floor in zip(images, var_voting_nms_batch(relative, **options), floors):
+        if floor > min(floors):  # picks come best first, so this is what its own floor would give
+            picks = Picks(*(part[picks.scores >= floor] for part in picks))
         stds = image[2][picks.keep]
-        if spread_weight:
+        if spread_weight and options.get('vote', True):
             stds = torch.hypot(stds, spread_weight**0.5 * picks.spreads)
         results.append((picks.boxes, picks.scores, stds, picks.keep))
     return results

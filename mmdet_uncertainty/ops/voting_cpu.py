@@ -1,9 +1,9 @@
 """The CPU kernel of suppression and voting.
 
 Candidates are sorted by class and then by place, and cut into blocks of ``LANES``. A block knows
-its bounding box and its best score. So a pick reads one score per block to find the next box, and
-opens only those blocks of its class that it can overlap; one vectorised pass over such a block
-both decays its scores and collects its votes. Memory is linear in the candidates.
+its bounding box and its best score, and so does each group of blocks. So a pick finds the next box
+from a few scores, and opens only those blocks of its class that it can overlap; one vectorised pass
+over such a block both decays its scores and collects its votes. Memory is linear in the candidates.
 
 A block is ten rows of ``LANES`` numbers in one flat array: with constant offsets from one
 base, LLVM can prove that the rows do not alias. Unsigned indices spare numba's test for negative
@@ -11,8 +11,7 @@ ones, and the intrinsics below spare its branches; either would make a loop scal
 """
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -20,7 +19,7 @@ from llvmlite import ir
 from numba import extending, types
 from torch import Tensor
 
-from ..jit import kernel
+from ..jit import Array, Kernel, Real, kernel
 from . import voting_terms as terms
 from .voting_terms import (
     GAUSSIAN,
@@ -33,32 +32,38 @@ from .voting_terms import (
     MIN_TRUST,
 )
 
+Box = tuple[Real, Real, Real, Real]
 LANES = 32
 X1, Y1, X2, Y2, SCORE, LABEL, WEIGHT = (row * LANES for row in range(7))
 BLOCK = WEIGHT + 4 * LANES
 GONE = -1.0  # the score of a box that was picked or dropped; it still votes
-intrinsic: Any = extending.intrinsic  # its type hints count the context as a caller's argument
+_UNKNOWN = np.int32(2**31 - 1)
+intrinsic: Callable[..., Kernel] = (
+    extending.intrinsic
+)  # its type hints count the context as a caller's argument
 _SUMS = {'reassoc', 'contract', 'nsz', 'nnan', 'ninf'}
 
 
 @intrinsic
-def _float_from_bits(context: Any, bits: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+def _float_from_bits(context: object, bits: types.Type) -> tuple[object, object]:
+    def emit(context: object, builder: ir.IRBuilder, _: object, args: list[ir.Value]) -> ir.Value:
         return builder.bitcast(args[0], context.get_value_type(types.float32))
 
     return types.float32(types.int32), emit
 
 
 @intrinsic
-def _where(context: Any, condition: Any, yes: Any, no: Any) -> Any:
+def _where(
+    context: object, condition: types.Type, yes: types.Type, no: types.Type
+) -> tuple[object, object]:
     return yes(types.boolean, yes, yes), lambda context, builder, _, args: builder.select(*args)
 
 
 @intrinsic
-def _larger(context: Any, a: Any, b: Any) -> Any:
+def _larger(context: object, a: types.Type, b: types.Type) -> tuple[object, object]:
     """``max`` of two finite numbers, in the one form that LLVM reduces in vectors."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def emit(context: object, builder: ir.IRBuilder, _: object, args: list[ir.Value]) -> ir.Value:
         kind = args[0].type
         maximum = builder.module.declare_intrinsic(
             'llvm.maxnum', [kind], ir.FunctionType(kind, [kind] * 2)
@@ -68,7 +73,7 @@ def _larger(context: Any, a: Any, b: Any) -> Any:
     return a(a, a), emit
 
 
-def _decay(x: Any) -> Any:
+def _decay(x: Real) -> Real:
     """``exp(-x)`` for ``x >= 0``."""
     return math.exp(-x)
 
@@ -95,7 +100,7 @@ def _vectorisable_decay(x):  # type: ignore[no-untyped-def]
 
 
 @kernel(inline=True)
-def _iou(box: Any, x1: Any, y1: Any, x2: Any, y2: Any, zero: Any) -> Any:
+def _iou(box: Box, x1: Real, y1: Real, x2: Real, y2: Real, zero: Real) -> Real:
     """Strict arithmetic, so that a box's IoU with itself is 1 and thresholds fall as in mmcv."""
     width, height = min(box[2], x2) - max(box[0], x1), min(box[3], y2) - max(box[1], y1)
     shared = width * height
@@ -104,7 +109,7 @@ def _iou(box: Any, x1: Any, y1: Any, x2: Any, y2: Any, zero: Any) -> Any:
 
 
 @kernel()
-def _first_fault(boxes: Any, scores: Any, stds: Any, labels: Any) -> int:
+def _first_fault(boxes: Array, scores: Array, stds: Array, labels: Array) -> int:
     real = boxes.dtype.type
     flat_boxes, flat_stds = boxes.reshape(-1), stds.reshape(-1)
     boxes_ok = stds_ok = scores_ok = labels_ok = True
@@ -122,7 +127,7 @@ def _first_fault(boxes: Any, scores: Any, stds: Any, labels: Any) -> int:
 
 
 @kernel(_SUMS)
-def _sort(boxes: Any, scores: Any, labels: Any, min_score: Any) -> Any:
+def _sort(boxes: Array, scores: Array, labels: Array, min_score: Real) -> tuple[Array, Array]:
     """A counting sort by class, then grid cell, of the candidates that reach ``min_score``.
 
     Returns their indices, and where each class's run starts. With more classes than candidates,
@@ -131,7 +136,7 @@ def _sort(boxes: Any, scores: Any, labels: Any, min_score: Any) -> Any:
     real = boxes.dtype.type
     count = len(scores)
     runs = min(labels.max() + 1, count)
-    side = max(1, min(64, int(math.sqrt(4 * count / (runs * LANES)))))
+    side = max(1, min(1024, int(math.sqrt(4 * count / (runs * LANES)))))
     left = right = boxes[0, 0] + boxes[0, 2]
     top = bottom = boxes[0, 1] + boxes[0, 3]
     if side > 1:
@@ -165,7 +170,13 @@ def _sort(boxes: Any, scores: Any, labels: Any, min_score: Any) -> Any:
 
 @kernel(_SUMS, inline=True)
 def _fill_block(
-    data: Any, bounds: Any, block: int, order: Any, used: int, candidates: Any, by_score: bool
+    data: Array,
+    bounds: Array,
+    block: int,
+    order: Array,
+    used: int,
+    candidates: tuple[Array, ...],
+    by_score: bool,
 ) -> None:
     boxes, scores, stds, labels = candidates
     real = data.dtype.type
@@ -191,7 +202,7 @@ def _fill_block(
 
 
 @kernel(_SUMS, inline=True)
-def _largest(values: Any, start: int, count: int, sign: Any) -> Any:
+def _largest(values: Array, start: int, count: int, sign: Real) -> Real:
     largest = values.dtype.type(-MAX_COORDINATE)
     for i in range(count):
         largest = _larger(largest, sign * values[np.uint64(start + i)])
@@ -199,13 +210,15 @@ def _largest(values: Any, start: int, count: int, sign: Any) -> Any:
 
 
 @kernel(inline=True)
-def _offset(edge: Any, origin: Any) -> Any:
+def _offset(edge: Real, origin: Real) -> Real:
     """Strict, so that it is not multiplied out: far from the origin that would lose the vote."""
     return edge - origin
 
 
 @kernel(_SUMS, inline=True)
-def _visit_block(data: Any, block: int, box: Any, label: Any, rule: Any) -> Any:
+def _visit_block(
+    data: Array, block: int, box: Box, label: Real, rule: tuple[Real, ...]
+) -> tuple[Real, tuple[Real, ...]]:
     """Decay one block's scores against ``box``, and return the best that remains.
 
     Also returns four sums for each edge: the votes' weights and weighted offsets from ``box``, and
@@ -248,32 +261,67 @@ def _visit_block(data: Any, block: int, box: Any, label: Any, rule: Any) -> Any:
 
 
 @kernel(_SUMS, inline=True)
-def _find(data: Any, best: Any, order: Any, top: Any) -> Any:
-    """The block and lane of the score ``top``. Among equal scores the earliest input wins."""
-    first, last = np.int32(len(best)), np.int32(0)
-    for block in range(len(best)):
-        first = min(first, _where(best[block] == top, np.int32(block), np.int32(len(best))))
-        last = max(last, _where(best[block] == top, np.int32(block), np.int32(0)))
-    never = np.int32(2**31 - 1)
-    earliest, home = never, 0
-    for block in range(first, last + 1):
-        if best[block] == top:
-            place = never
-            for lane in range(LANES):
-                tied = data[np.uint64(block * BLOCK + SCORE + lane)] == top
-                key = np.int32(order[np.uint64(block * LANES + lane)] * LANES + lane)
-                place = min(place, _where(tied, key, never))
-            if place < earliest:
-                earliest, home = place, block
-    return home, earliest % LANES
+def _tied(best: Array, start: int, end: int, top: Real) -> tuple[np.int32, np.int32]:
+    """The first place from ``start`` to ``end`` where ``best`` is ``top``, and past the last."""
+    first, last = np.int32(end), np.int32(0)
+    for at in range(start, end):
+        tied = best[np.uint64(at)] == top
+        first = min(first, _where(tied, np.int32(at), np.int32(end)))
+        last = max(last, _where(tied, np.int32(at + 1), np.int32(0)))
+    return first, last
+
+
+@kernel(_SUMS, inline=True)
+def _earliest(data: Array, order: Array, block: int, top: Real) -> np.int32:
+    """``LANES * input index + lane`` of the block's first candidate with the score ``top``."""
+    key = _UNKNOWN
+    for lane in range(LANES):
+        tied = data[np.uint64(block * BLOCK + SCORE + lane)] == top
+        own = np.int32(order[np.uint64(block * LANES + lane)] * LANES + lane)
+        key = min(key, _where(tied, own, _UNKNOWN))
+    return key
+
+
+@kernel(_SUMS, inline=True)
+def _find(
+    data: Array, order: Array, best: Array, leads: Array, blocks: int, span: int, top: Real
+) -> tuple[int, int]:
+    """The block and lane of the score ``top``. Among equal scores the earliest input wins.
+
+    ``leads`` remembers each block's and group's winner until its scores change, or else equal
+    scores would make every pick read them all.
+    """
+    winner = -1
+    first, last = _tied(best, blocks, len(best), top)
+    for group in range(first, last):
+        if best[group] != top:
+            continue
+        if leads[0, group] == _UNKNOWN:
+            start = (group - blocks) * span
+            start, end = _tied(best, start, min(start + span, blocks), top)
+            for block in range(start, end):
+                if best[block] == top:
+                    if leads[0, block] == _UNKNOWN:
+                        leads[0, block] = _earliest(data, order, block, top)
+                    if leads[0, block] < leads[0, group]:
+                        leads[0, group], leads[1, group] = leads[0, block], block
+        if winner < 0 or leads[0, group] < leads[0, winner]:
+            winner = group
+    return leads[1, winner], leads[0, winner] % LANES
+
+
+@kernel(inline=True)
+def _meets(bounds: Array, at: np.uint64, box: Box) -> bool:
+    meets = (bounds[0, at] < box[2]) & (bounds[2, at] > box[0])
+    return meets & (bounds[1, at] < box[3]) & (bounds[3, at] > box[1])
 
 
 @kernel()
 def _suppress_and_vote(
-    boxes: Any,
-    scores: Any,
-    stds: Any,
-    labels: Any,
+    boxes: Array,
+    scores: Array,
+    stds: Array,
+    labels: Array,
     method: int,
     iou_threshold: float,
     per_sigma: float,
@@ -281,7 +329,7 @@ def _suppress_and_vote(
     min_score: float,
     max_num: int,
     by_score: bool,
-) -> Any:
+) -> tuple[int, Array, Array, Array, Array]:
     """See ``var_voting_nms``. Returns a fault code, and the fields of ``Picks``."""
     real = boxes.dtype.type
     max_num = min(max_num, len(scores))
@@ -301,36 +349,59 @@ def _suppress_and_vote(
     order, run_starts = _sort(boxes, scores, labels, real(min_score))
     entrants = run_starts[-1]
     blocks = (entrants + LANES - 1) // LANES
-    data, bounds = np.empty(blocks * BLOCK, boxes.dtype), np.empty((4, blocks), boxes.dtype)
-    best, near = np.empty(blocks, boxes.dtype), np.empty(blocks + 1, np.int32)
-    zero, one, sums = real(0), real(1), np.empty(16, boxes.dtype)
+    # In `bounds`, `best` and `leads`, the groups of `span` blocks follow the blocks.
+    span = max(2 * LANES, int(math.sqrt(blocks)))
+    groups = (blocks + span - 1) // span
+    data, best = np.empty(blocks * BLOCK, boxes.dtype), np.empty(blocks + groups, boxes.dtype)
+    bounds, leads = np.empty((4, len(best)), boxes.dtype), np.full((2, len(best)), _UNKNOWN)
+    zero, one, sums, near = (
+        real(0),
+        real(1),
+        np.empty(16, boxes.dtype),
+        np.empty(span + 1, np.int32),
+    )
     for block in range(blocks):
         used = min(LANES, entrants - block * LANES)
         _fill_block(data, bounds, block, order, used, (boxes, scores, stds, labels), by_score)
         best[block] = _largest(data, block * BLOCK + SCORE, used, one)
+    for group in range(groups):
+        start, used = group * span, min(span, blocks - group * span)
+        best[blocks + group] = _largest(best, start, used, one)
+        for edge in range(4):
+            sign = real(1 if edge >= 2 else -1)
+            bounds[edge, blocks + group] = sign * _largest(bounds[edge], start, used, sign)
 
     picks = 0
     while picks < max_num:
-        top = _largest(best, 0, blocks, one)
+        top = _largest(best, blocks, groups, one)
         if top < 0:
             break
-        home, lane = _find(data, best, order, top)
+        home, lane = _find(data, order, best, leads, blocks, span, top)
         index = order[home * LANES + lane]
         data[home * BLOCK + SCORE + lane] = GONE
         box = (boxes[index, 0], boxes[index, 1], boxes[index, 2], boxes[index, 3])
-        run, count = labels[index] % (len(run_starts) - 1), 0
-        for block in range(run_starts[run] // LANES, (run_starts[run + 1] + LANES - 1) // LANES):
-            at = np.uint64(block)
-            meets = (bounds[0, at] < box[2]) & (bounds[2, at] > box[0])
-            meets &= (bounds[1, at] < box[3]) & (bounds[3, at] > box[1])
-            near[np.uint64(count)] = block
-            count += meets | (block == home)  # no branch, which would often be mispredicted
+        run = labels[index] % (len(run_starts) - 1)
+        first, last = run_starts[run] // LANES, (run_starts[run + 1] + LANES - 1) // LANES
         sums[:] = 0
-        for visit in range(count):
-            block = near[visit]
-            best[block], parts = _visit_block(data, block, box, real(labels[index]), rule)
-            for part in range(16):
-                sums[part] += parts[part]
+        for group in range(first // span, (last + span - 1) // span):
+            start, count = group * span, 0
+            if not (
+                _meets(bounds, np.uint64(blocks + group), box) | (start <= home < start + span)
+            ):
+                continue
+            for block in range(max(first, start), min(last, start + span)):
+                near[np.uint64(count)] = block
+                # No branch, which would often be mispredicted.
+                count += _meets(bounds, np.uint64(block), box) | (block == home)
+            for visit in range(count):
+                block = near[visit]
+                best[block], parts = _visit_block(data, block, box, real(labels[index]), rule)
+                leads[0, block] = _UNKNOWN
+                for part in range(16):
+                    sums[part] += parts[part]
+            if count:
+                best[blocks + group] = _largest(best, start, min(span, blocks - start), one)
+                leads[0, blocks + group] = _UNKNOWN
         for edge in range(4):
             # An empty box overlaps nothing, not even itself, and stays where it is.
             shift = _where(sums[edge] > 0, sums[4 + edge] / sums[edge], zero)
@@ -341,7 +412,7 @@ def _suppress_and_vote(
     return terms.OK, voted[:picks], final[:picks], keep[:picks], spreads[:picks]
 
 
-def _as_array(tensor: Tensor, dtype: torch.dtype) -> Any:
+def _as_array(tensor: Tensor, dtype: torch.dtype) -> Array:
     if tensor.dtype is not dtype:
         tensor = tensor.to(dtype)
     return tensor.contiguous().numpy(force=True)

@@ -47,18 +47,18 @@ def _suppress(  # type: ignore[no-untyped-def]
     pick, picks, searching = start, start * 0, start < end
     while searching & (picks < max_num):
         best, best_at = tl.full([BLOCK], _GONE, tl.float32), tl.zeros([BLOCK], tl.int32)
-        first = start
+        first, stop = start, tl.where(picks > 0, end, start)  # the first pass decays nothing
         while first < end:
             at = first + tl.arange(0, BLOCK)
             score = tl.load(live + at, at < end, _GONE)
-            iou = _iou(boxes, labels, pick, at, (score >= 0) & (picks > 0))
+            iou = _iou(boxes, labels, pick, at, (score >= 0) & (at < stop))
             if METHOD == _HARD:
                 decayed = tl.where(iou > threshold, _GONE, score)
             elif METHOD == _LINEAR:
                 decayed = tl.where(iou >= threshold, score * (1 - iou), score)
             else:
                 decayed = score * tl.exp(-iou * iou * per_sigma)
-            gone = (score < 0) | (decayed < min_score) | ((at == pick) & (picks > 0))
+            gone = (score < 0) | (decayed < min_score) | ((at == pick) & (at < stop))
             score = tl.where(gone, _GONE, decayed)
             tl.store(live + at, score, at < end)
             best_at = tl.where(score > best, at, best_at)

@@ -8,8 +8,6 @@ from ..errors import InputError
 
 METHODS = ('hard', 'linear', 'gaussian')
 HARD, LINEAR, GAUSSIAN = range(3)
-NO_VOTE = 1e-30
-"""A ``sigma_t`` at which every box stays where it is."""
 MAX_CANDIDATES = 10_000_000
 MAX_LABEL = 2**24  # float32 holds every whole number up to here
 MAX_COORDINATE = 1e12

@@ -1,14 +1,23 @@
 """Draws boxes with a band of uncertainty on each edge."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import cv2
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+from ..datasets.results import Results
+from ..files import Record
+from ..progress import percent
+
+if TYPE_CHECKING:
+    from mmdet.structures import DetDataSample
+
+Band = tuple[np.ndarray, np.ndarray]
+"""An inner and an outer xyxy box."""
 RAW_BAND_STDS = 2
 PREDICTION_COLOUR, LABEL_COLOUR = (0, 190, 90), (255, 140, 0)
 _COLOURS = (
@@ -34,23 +43,29 @@ def band_edges(boxes: np.ndarray, stds: np.ndarray) -> tuple[np.ndarray, np.ndar
     return boxes - outward, boxes + outward
 
 
-def band_of(found: Any, index: int) -> tuple[np.ndarray, np.ndarray]:
-    """The inner and outer box of one of some ``Detections``."""
-    if found.inner is not None:
-        return found.inner[index], found.outer[index]
-    return band_edges(found.boxes[index], found.stds[index])
+def band_of(results: Results, index: int) -> Band | None:
+    if results.inner is not None and results.outer is not None:
+        return results.inner[index], results.outer[index]
+    return None if results.stds is None else band_edges(results.boxes[index], results.stds[index])
 
 
 def draw_box(
-    picture: Image.Image, box: Any, colour: Sequence[int], band: Any = None, width: int = 1
+    picture: Image.Image,
+    box: np.ndarray,
+    colour: Sequence[int],
+    band: Band | None = None,
+    width: int = 1,
 ) -> None:
     """Draw one xyxy box on an RGB picture, over the band between an inner and an outer box."""
     pen = ImageDraw.Draw(picture, 'RGBA')
 
-    def rectangle(x1: float, y1: float, x2: float, y2: float, **style: Any) -> None:
+    def rectangle(
+        x1: float, y1: float, x2: float, y2: float, fill: tuple[int, ...] | None = None
+    ) -> None:
         left, top = round(min(x1, x2)), round(min(y1, y2))
         right, bottom = round(max(x1, x2)) - 1, round(max(y1, y2)) - 1
-        pen.rectangle((left, top, max(right, left), max(bottom, top)), **style)
+        line = None if fill else tuple(colour), max(width, max(picture.size) // 700)
+        pen.rectangle((left, top, max(right, left), max(bottom, top)), fill, *line)
 
     x1, y1, x2, y2 = box
     if band is not None:
@@ -58,11 +73,11 @@ def draw_box(
         for edge in (0, 2):
             rectangle(inner[edge], y1, outer[edge], y2, fill=(*colour, 105))
             rectangle(x1, inner[edge + 1], x2, outer[edge + 1], fill=(*colour, 105))
-    rectangle(x1, y1, x2, y2, outline=tuple(colour), width=max(width, max(picture.size) // 700))
+    rectangle(x1, y1, x2, y2)
 
 
 def draw_detections(
-    image: np.ndarray, pred: Mapping[str, Any], classes: Sequence[str], min_score: float = 0.3
+    image: np.ndarray, pred: Record, classes: Sequence[str], min_score: float = 0.3
 ) -> Image.Image:
     """An RGB image with ``pred_instances.to_dict()`` on it.
 
@@ -74,10 +89,12 @@ def draw_detections(
     boxes, bands, legend = fields['bboxes'], None, ''
     if 'inner_bboxes' in fields:
         bands = fields['inner_bboxes'], fields['outer_bboxes']
-        legend = f'bands: calibrated, {pred["coverage_level"]:.0%}'
+        legend = f'bands: calibrated, {percent(pred["coverage_level"])}'
     elif 'bbox_stds' in fields:
         bands, legend = band_edges(boxes, fields['bbox_stds']), f'bands: raw σ, ±{RAW_BAND_STDS}'
     colours = [_COLOURS[label % len(_COLOURS)] for label in fields['labels']]
+    for mask, colour in zip(fields.get('masks', ()), colours):
+        picture.paste(colour, mask=Image.fromarray(mask.astype(np.uint8) * 70))
     for index, box in enumerate(boxes):
         draw_box(picture, box, colours[index], bands and (bands[0][index], bands[1][index]))
 
@@ -100,14 +117,14 @@ def draw_detections(
     return picture
 
 
-def draw_confidence(image: np.ndarray, sample: Any, score_thr: float) -> Image.Image:
+def draw_confidence(image: np.ndarray, sample: 'DetDataSample', score_thr: float) -> Image.Image:
     """An RGB image under UnitBox's confidence map, with the ellipses that reach ``score_thr``."""
     confidence = cv2.resize(sample.confidence.numpy(force=True), image.shape[1::-1])
     heat = cv2.applyColorMap((255 * confidence).astype(np.uint8), cv2.COLORMAP_INFERNO)[..., ::-1]
     picture = Image.blend(Image.fromarray(image), Image.fromarray(heat), 0.6)
     pen, circle = ImageDraw.Draw(picture), np.linspace(0, 2 * np.pi, 48)
-    found = sample.pred_instances
-    ellipses = found[found.scores >= score_thr].get('ellipses')
+    detections = sample.pred_instances
+    ellipses = detections[detections.scores >= score_thr].get('ellipses')
     for x, y, major, minor, angle in () if ellipses is None else ellipses.tolist():
         outline = (
             x + 1j * y + np.exp(1j * angle) * (major * np.cos(circle) + 1j * minor * np.sin(circle))

@@ -1,9 +1,10 @@
 """Line charts in one style. matplotlib's drawing modules load on first use."""
 
 import io
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+
+import numpy as np
 
 from ..files import replacing
 
@@ -11,7 +12,9 @@ _COLOURS = ('#0072b2', '#d55e00', '#009e73', '#cc79a7')  # told apart with colou
 
 
 def line_chart(
-    lines: Mapping[str, tuple[Any, ...]], ideal: bool = False, **axes_text: Any
+    lines: Mapping[str, Sequence[np.ndarray | Sequence[float]]],
+    ideal: bool = False,
+    **axes_text: object,
 ) -> bytes:
     """A PNG of named ``(x, y)`` lines. ``ideal`` adds the diagonal; the rest is for ``set``."""
     from matplotlib.figure import Figure
@@ -31,7 +34,7 @@ def line_chart(
     return picture.getvalue()
 
 
-def save_roc(path: Path, false_positives: Any, curves: Mapping[str, Any]) -> None:
+def save_roc(path: Path, false_positives: np.ndarray, curves: Mapping[str, np.ndarray]) -> None:
     lines = {name: (false_positives, rate) for name, rate in curves.items()}
     chart = line_chart(lines, xlabel='False positives', ylabel='True positive rate', ylim=(0, 1))
     with replacing(path) as partial:

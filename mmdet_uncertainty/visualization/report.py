@@ -1,17 +1,18 @@
 """The page that ``evaluate --report`` and ``fit`` write."""
 
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from ..datasets.images import read_image
 from ..datasets.labels import Labels
-from ..datasets.results import Detections
+from ..datasets.results import Results
+from ..evaluation.average_precision import IOU_THRESHOLDS
+from ..evaluation.controls import CONTROLS, control_stds
 from ..evaluation.matching import Pairs, pair_up
-from ..evaluation.precision import IOU_THRESHOLDS
-from ..evaluation.scores import RELIABILITY_LEVELS, reliability, size_only_stds
+from ..evaluation.scores import RELIABILITY_LEVELS, reliability
 from ..evaluation.summary import describe_matches, score_rows
+from ..files import Record
 from .bands import LABEL_COLOUR, PREDICTION_COLOUR, band_of
 from .pages import crop_url, data_url, write_page
 from .plots import line_chart
@@ -19,10 +20,10 @@ from .plots import line_chart
 _GALLERY = 12
 
 
-def _std_charts(pairs: Pairs) -> list[tuple[str, bytes]]:
-    raw = pairs.found.raw_stds
+def _std_charts(labels: Labels, pairs: Pairs) -> list[tuple[str, bytes]]:
+    raw = pairs.results.raw_stds
     kinds = {'raw σ': pairs.stds} if raw is None else {'calibrated σ': pairs.stds, 'raw σ': raw}
-    kinds['size only'] = size_only_stds(pairs.errors, pairs.sides)
+    kinds |= {CONTROLS[name]: stds for name, stds in control_stds(labels, pairs).items()}
     coverage, spread = {}, {}
     for name, stds in kinds.items():
         coverage[name] = RELIABILITY_LEVELS, reliability(pairs.errors, stds)
@@ -43,34 +44,33 @@ def _std_charts(pairs: Pairs) -> list[tuple[str, bytes]]:
     ]
 
 
-def _gallery(labels: Labels, pairs: Pairs, image_dir: Path) -> list[dict[str, str]]:
+def _gallery(labels: Labels, pairs: Pairs) -> list[dict[str, str]]:
     cards = []
-    for index, box in enumerate(pairs.found.boxes):
-        name = labels.images[pairs.found.image_of[index]]['file_name']
+    for index, box in enumerate(pairs.results.boxes):
+        image = pairs.results.image_of[index]
         drawn = [
-            (box, PREDICTION_COLOUR, band_of(pairs.found, index)),
+            (box, PREDICTION_COLOUR, band_of(pairs.results, index)),
             (pairs.truths[index], LABEL_COLOUR, None),
         ]
         share = np.mean(pairs.stds[index] / pairs.sides[index])
-        text = f'{labels.class_names[pairs.found.category_of[index]]}, σ {share:.1%} of the side'
-        cards.append(
-            dict(url=crop_url(read_image(image_dir / name), box, drawn), text=text, name=name)
-        )
+        text = f'{labels.class_names[pairs.results.category_of[index]]}, σ {share:.1%} of the side'
+        url = crop_url(read_image(labels.path(image)), box, drawn)
+        cards.append(dict(url=url, text=text, name=labels.images[image]['file_name']))
     return cards
 
 
 def write_report(
-    path: Path, labels: Labels, found: Detections, summary: dict[str, Any], image_dir: Path | None
+    path: Path, labels: Labels, results: Results, summary: Record, has_images: bool
 ) -> None:
-    """``summary`` comes from ``summarise``. Without ``image_dir`` there are no galleries."""
+    """``summary`` comes from ``summarise``. Without the images there are no galleries."""
     scores, charts, galleries = summary.get('uncertainty', {}), [], {}
     if 'model' in scores:
-        pairs = pair_up(labels, found, scores['min_score'])
-        charts += _std_charts(pairs)
+        pairs = pair_up(labels, results, scores['min_score'])
+        charts += _std_charts(labels, pairs)
         order = np.argsort((pairs.stds / pairs.sides).mean(axis=1))
         for title, rows in (('The surest boxes', order), ('The least sure boxes', order[::-1])):
-            if image_dir:
-                galleries[title] = _gallery(labels, pairs[rows[:_GALLERY]], image_dir)
+            if has_images:
+                galleries[title] = _gallery(labels, pairs[rows[:_GALLERY]])
     if 'AP_by_iou' in summary:
         line = dict(AP=(IOU_THRESHOLDS, summary['AP_by_iou']))
         chart = line_chart(line, xlabel='IoU threshold', ylabel='AP', ylim=(0, 100))

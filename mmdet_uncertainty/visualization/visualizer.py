@@ -1,7 +1,6 @@
 """The bands, wherever MMDetection draws: ``--show-dir`` and the inferencer."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from mmdet.registry import VISUALIZERS
@@ -20,12 +19,9 @@ class UncertaintyVisualizer(DetLocalVisualizer):
         image: np.ndarray,
         instances: InstanceData,
         classes: Sequence[str] | None,
-        palette: Any,
+        palette: object,
     ) -> np.ndarray:
         if 'bbox_stds' not in instances:
             return super()._draw_instances(image, instances, classes, palette)
-        if 'masks' in instances and len(instances):
-            masks = InstanceData(masks=instances.masks, labels=instances.labels)
-            image = super()._draw_instances(image, masks, classes, palette)
         names = classes or [str(label) for label in range(max(instances.labels, default=0) + 1)]
         return np.asarray(draw_detections(image, instances.to_dict(), names, min_score=0))

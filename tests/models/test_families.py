@@ -17,7 +17,7 @@ from detectors import (
 )
 from mmengine.model import revert_sync_batchnorm
 
-from mmdet_uncertainty.engine.precision import bfloat16_layers
+from mmdet_uncertainty.engine.bfloat16 import bfloat16_layers
 from mmdet_uncertainty.models.variance import all_candidates, final_head, voting_owners
 
 

@@ -1,7 +1,5 @@
 """UnitBox's loss with MMDetection's loss signature."""
 
-from typing import Any
-
 import torch
 from mmdet.models.losses import weight_reduce_loss
 from torch import Tensor, nn
@@ -22,7 +20,9 @@ class IoULoss(nn.Module):
     tensor(1.3863)
     """
 
-    def __init__(self, reduction: str = 'mean', loss_weight: float = 1.0, **leftovers: Any) -> None:
+    def __init__(
+        self, reduction: str = 'mean', loss_weight: float = 1.0, **leftovers: object
+    ) -> None:
         super().__init__()
         reject_unknown('IoULoss', leftovers, {*LEFTOVER_KEYS, 'reduction', 'loss_weight'})
         if reduction not in ('none', 'mean', 'sum'):
@@ -37,7 +37,7 @@ class IoULoss(nn.Module):
         weight: Tensor | None = None,
         avg_factor: float | None = None,
         reduction_override: str | None = None,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> Tensor:
         """``pred`` and ``target`` are ``(N, 4)`` xyxy; ``weight`` is ``(N,)`` or ``(N, 4)``."""
         if weight is not None:

@@ -1,13 +1,13 @@
 """The KL loss of He et al., as the one line that a config changes."""
 
 import inspect
-from typing import Any
 
 import torch
 from mmdet.registry import MODELS
 from torch import Tensor, nn
 
 from ... import ops
+from ...config_tree import Node
 from ...errors import InputError, reject_unknown
 from .leftovers import LEFTOVER_KEYS
 
@@ -40,13 +40,13 @@ class KLLoss(nn.Module):
     def __init__(
         self,
         objective: str | None = None,
-        box_loss: dict[str, Any] | None = None,
+        box_loss: Node | None = None,
         kl_weight: float | None = None,
         hidden_channels: int = 64,
         retrofit: bool = False,
         loss_weight: float = 1.0,
         reduction: str = 'mean',
-        **leftovers: Any,
+        **leftovers: object,
     ) -> None:
         super().__init__()
         own = set(inspect.signature(KLLoss).parameters) - {'leftovers'}
@@ -66,7 +66,7 @@ class KLLoss(nn.Module):
         self._inherited = dict(leftovers, loss_weight=loss_weight, reduction=reduction)
         self.adopt_box_loss(dict(type='L1Loss'))
 
-    def adopt_box_loss(self, usual: dict[str, Any]) -> None:
+    def adopt_box_loss(self, usual: Node) -> None:
         """Build ``box_loss``, with ``usual`` as the family's loss if the config names none."""
         cfg = dict(self._box_loss_cfg or self._loss_named_by_leftovers() or usual)
         loss_type = MODELS.get(cfg['type']) if isinstance(cfg['type'], str) else cfg['type']
@@ -75,16 +75,18 @@ class KLLoss(nn.Module):
         takes = inspect.signature(loss_type).parameters
         self.box_loss = MODELS.build({k: v for k, v in self._inherited.items() if k in takes} | cfg)
 
-    def _loss_named_by_leftovers(self) -> dict[str, Any] | None:
+    def _loss_named_by_leftovers(self) -> Node | None:
         """Merging overwrote the old ``type``, but some keys belong to one loss alone."""
         keys = self._inherited
+        if {'mu', 'bins', 'momentum'} & set(keys):
+            return dict(type='GHMR')
         if 'gamma' in keys:
             return dict(type='BalancedL1Loss')
         if 'beta' in keys:
             return dict(type='BoundedIoULoss' if 'eps' in keys else 'SmoothL1Loss')
         return dict(type='mmdet.IoULoss') if {'mode', 'linear'} & set(keys) else None
 
-    def forward(self, pred: Tensor, target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def forward(self, pred: Tensor, target: Tensor, *args: object, **kwargs: object) -> Tensor:
         """The box's own loss. A head hands a loss no variance; its adapter calls ``edge_loss``."""
         return self.box_loss(pred, target, *args, **kwargs)
 

@@ -1,7 +1,6 @@
 """The KL paper's box coder: each edge is regressed by itself."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from mmdet.models.task_modules import BaseBBoxCoder
@@ -62,7 +61,9 @@ class CornerBBoxCoder(BaseBBoxCoder, nn.Module):
         return boxes.flatten(-2)
 
 
-def refuse_other_coder(head: nn.Module, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
+def refuse_other_coder(
+    head: nn.Module, state_dict: dict[str, Tensor], prefix: str, *_: object
+) -> None:
     """A head's load hook: raise if its weights were trained with the other kind of coder."""
     if not any(key.startswith(prefix) for key in state_dict):
         return

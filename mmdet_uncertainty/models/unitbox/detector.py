@@ -1,11 +1,11 @@
 """The UnitBox detector."""
 
-from typing import Any
-
 import torch.nn.functional as F
 from mmdet.models import SingleStageDetector
 from mmdet.registry import MODELS
 from torch import Tensor
+
+from ...config_tree import Node
 
 
 @MODELS.register_module()
@@ -18,7 +18,7 @@ class UnitBox(SingleStageDetector):
         options: as for MMDetection's ``SingleStageDetector``.
     """
 
-    def __init__(self, box_backbone: dict[str, Any] | None = None, **options: Any) -> None:
+    def __init__(self, box_backbone: Node | None = None, **options: object) -> None:
         super().__init__(**options)
         self.box_backbone = MODELS.build(box_backbone) if box_backbone else None
 

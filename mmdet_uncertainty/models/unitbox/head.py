@@ -6,7 +6,6 @@ Shapes: ``B`` images, ``K`` classes. Distances are left, top, right, bottom, in 
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -21,6 +20,7 @@ from mmengine.config import ConfigDict
 from mmengine.structures import InstanceData
 from torch import Tensor, nn
 
+from ...config_tree import Node
 from ...errors import InputError, reject_unknown
 from ...ops.boxes import clip_to_image
 from ...ops.ellipses import fit_ellipses
@@ -83,7 +83,7 @@ class UnitBoxHead(BaseDenseHead):
         reach: float = 140,
         stacked_convs: int = 0,
         feat_channels: int = 64,
-        norm_cfg: dict[str, Any] | None = None,
+        norm_cfg: Node | None = None,
         per_pixel: bool = True,
         positive_radius: float = 0.6,
         min_size: float = 0,
@@ -91,10 +91,10 @@ class UnitBoxHead(BaseDenseHead):
         size_balance: float = 0,
         quality_aware: bool = False,
         confidence_weight: float = 1.0,
-        loss_bbox: dict[str, Any] | None = None,
-        train_cfg: Any = None,
-        test_cfg: Any = None,
-        init_cfg: Any = None,
+        loss_bbox: Node | None = None,
+        train_cfg: Node | None = None,
+        test_cfg: Node | None = None,
+        init_cfg: Node | None = None,
     ) -> None:
         super().__init__(init_cfg)
         if len(size_limits) != len(levels) - 1 or np.max(levels) >= len(strides):
@@ -164,8 +164,8 @@ class UnitBoxHead(BaseDenseHead):
         grid_size: Sequence[int],
         step: int,
         boxes: Tensor,
-        ignored: Any,
-        meta: Any,
+        ignored: InstanceData | None,
+        meta: Node,
     ) -> Tensor:
         """``paint_owners`` for one image and level."""
         labelled = boxes.numpy(force=True)
@@ -194,7 +194,7 @@ class UnitBoxHead(BaseDenseHead):
         logits: list[Tensor],
         distances: list[Tensor],
         batch_gt_instances: list[InstanceData],
-        batch_img_metas: list[dict[str, Any]],
+        batch_img_metas: list[Node],
         batch_gt_instances_ignore: list[InstanceData | None] | None = None,
     ) -> dict[str, Tensor]:
         ignored = batch_gt_instances_ignore or [None] * len(batch_img_metas)
@@ -243,7 +243,9 @@ class UnitBoxHead(BaseDenseHead):
         """One image's ``(K, h, w)`` logits of a level as ``(K, *size)`` logits at every pixel."""
         return upsample_and_crop(logits[None], self.confidence_strides[level], size)[0]
 
-    def _seeds(self, logits: Tensor, level: int, size: Sequence[int], cfg: Any) -> InstanceData:
+    def _seeds(
+        self, logits: Tensor, level: int, size: Sequence[int], cfg: ConfigDict
+    ) -> InstanceData:
         """The ``points`` of one image and level at which to read a box, with scores and labels."""
         if cfg.decoding == 'ellipse':
             thresholds = [math.log(p / (1 - p)) for p in np.atleast_1d(cfg.blob_thr)]
@@ -258,8 +260,10 @@ class UnitBoxHead(BaseDenseHead):
                 labels = torch.full_like(blobs.peaks, label, dtype=torch.long)
                 seeds.append((blobs.points, blobs.peaks.sigmoid(), labels, blobs.ellipses))
             points, scores, labels, ellipses = (torch.cat(part) for part in zip(*seeds))
-            found = InstanceData(points=points, scores=scores, labels=labels, ellipses=ellipses)
-            return found[scores.argsort(descending=True, stable=True)[: cfg.nms_pre]]
+            blob_seeds = InstanceData(
+                points=points, scores=scores, labels=labels, ellipses=ellipses
+            )
+            return blob_seeds[scores.argsort(descending=True, stable=True)[: cfg.nms_pre]]
         stride = self.confidence_strides[level]
         inside = logits[:, : (size[0] + stride - 1) // stride, : (size[1] + stride - 1) // stride]
         per_cell = inside.flatten(1).T.sigmoid()
@@ -267,16 +271,16 @@ class UnitBoxHead(BaseDenseHead):
         points = torch.stack([cells % inside.shape[2], cells // inside.shape[2]], dim=1)
         return InstanceData(points=(points + 0.5) * stride, scores=scores, labels=labels)
 
-    def _with_rows(self, found: InstanceData, rows: Tensor) -> InstanceData:
+    def _with_rows(self, candidates: InstanceData, rows: Tensor) -> InstanceData:
         """The variance adapter keeps ``rows``: the box maps' cell that each candidate lies in."""
-        return found
+        return candidates
 
     def predict_by_feat(
         self,
         logits: list[Tensor],
         distances: list[Tensor],
-        batch_img_metas: list[dict[str, Any]],
-        cfg: Any = None,
+        batch_img_metas: list[Node],
+        cfg: ConfigDict | None = None,
         rescale: bool = False,
         with_nms: bool = True,
     ) -> list[InstanceData]:
@@ -287,19 +291,19 @@ class UnitBoxHead(BaseDenseHead):
             size = meta['img_shape'][:2]
             per_level, start = [], 0
             for level, stride in enumerate(self.box_strides[: len(logits)]):
-                found = self._seeds(logits[level][image].detach(), level, size, cfg)
-                points, maps = found.pop('points'), distances[level][image].detach()
+                candidates = self._seeds(logits[level][image].detach(), level, size, cfg)
+                points, maps = candidates.pop('points'), distances[level][image].detach()
                 boxes = boxes_around(points, read_at(maps, stride, points))
-                found.bboxes = clip_to_image(boxes, size)
+                candidates.bboxes = clip_to_image(boxes, size)
                 height, width = maps.shape[1:]
                 x, y = (points / stride).long().unbind(1)
                 rows = y.clamp(max=height - 1) * width + x.clamp(max=width - 1)
-                found = self._with_rows(found, start + rows)
+                candidates = self._with_rows(candidates, start + rows)
                 if self.pyramid and len(logits) == len(self.levels):
                     longer = torch.maximum(*(boxes[:, 2:] - boxes[:, :2]).unbind(1))
-                    found = found[(longer < self.reaches[level]).nonzero()[:, 0]]
-                per_level.append(found)
+                    candidates = candidates[(longer < self.reaches[level]).nonzero()[:, 0]]
+                per_level.append(candidates)
                 start = start + height * width
-            found = InstanceData.cat(per_level)
-            results.append(self._bbox_post_process(found, cfg, rescale, with_nms, meta))
+            candidates = InstanceData.cat(per_level)
+            results.append(self._bbox_post_process(candidates, cfg, rescale, with_nms, meta))
         return results

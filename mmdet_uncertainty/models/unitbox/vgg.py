@@ -2,13 +2,13 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from mmdet.registry import MODELS
 from mmengine.model import BaseModule
 from torch import Tensor, nn
 
+from ...config_tree import Node
 from ...errors import InputError
 
 _STAGES = ((2, 64), (2, 128), (3, 256), (3, 512), (3, 512))  # convolutions, channels
@@ -32,7 +32,7 @@ class VGG16(BaseModule):
         out_indices: Sequence[int] = (3, 4),
         frozen_stages: int = 0,
         tile: int = 2048,
-        init_cfg: Any = None,
+        init_cfg: Node | None = None,
     ) -> None:
         super().__init__(init_cfg or dict(type='Kaiming', layer='Conv2d'))
         if not out_indices or not set(out_indices) <= set(range(5)) or tile % 16:

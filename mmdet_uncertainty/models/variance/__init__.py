@@ -1,30 +1,7 @@
-"""Gives a stock head a variance branch. ``attach`` explains how; ``families`` says which heads."""
+"""A stock head's candidates with σ: one adapter for each family. ``families`` says which heads."""
 
-from . import attach
-from .detector import CALIBRATION_KEY, DetectorWithStds
 from .families import register_head
-from .head import VarianceHead
+from .head import VarianceHead, final_head, match_to_labels
 from .ssd import SSDHeadWithLoss
-from .vote import (
-    VoteSettings,
-    all_candidates,
-    final_head,
-    suppression_of,
-    switch_voting_on,
-    voting_owners,
-)
 
-__all__ = [
-    'CALIBRATION_KEY',
-    'DetectorWithStds',
-    'SSDHeadWithLoss',
-    'VarianceHead',
-    'VoteSettings',
-    'all_candidates',
-    'attach',
-    'final_head',
-    'register_head',
-    'suppression_of',
-    'switch_voting_on',
-    'voting_owners',
-]
+__all__ = ['SSDHeadWithLoss', 'VarianceHead', 'final_head', 'match_to_labels', 'register_head']

@@ -1,11 +1,10 @@
 """The layers that predict ``log σ²``."""
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ...config_tree import Node
 from ...ops import edge_sides
 from ..losses.kl_loss import ERROR_UNIT
 
@@ -14,7 +13,7 @@ MAX_LOG_VAR = 6.0
 EVIDENCE_SIZE = 16
 
 
-def box_evidence(boxes: Tensor, origins: Tensor, scores: Tensor, meta: dict[str, Any]) -> Tensor:
+def box_evidence(boxes: Tensor, origins: Tensor, scores: Tensor, meta: Node) -> Tensor:
     """What is known of a prediction besides its features, as ``(N, EVIDENCE_SIZE)`` numbers.
 
     They are its score and size, how far each edge lies from where it was regressed from, and

@@ -1,12 +1,13 @@
 """Runs the variance branches at chosen cells of a feature pyramid, and nowhere else."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from .branch import VarianceBranch
+
+Strides = Sequence[int | tuple[int, int]]
 
 
 class CellFeatures:
@@ -19,7 +20,7 @@ class CellFeatures:
     """
 
     def __init__(
-        self, levels: Sequence[tuple[Tensor, int, VarianceBranch]], strides: Sequence[Any]
+        self, levels: Sequence[tuple[Tensor, int, VarianceBranch]], strides: Strides
     ) -> None:
         self._levels, self._strides = levels, strides
         self._starts = [0]

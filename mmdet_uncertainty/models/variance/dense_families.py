@@ -1,18 +1,21 @@
 """Where a family of dense heads differs from ``DenseVariance``."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from mmengine.structures import InstanceData
 from torch import Tensor, nn
 
+from ...config_tree import Node
 from ...errors import InputError
 from ...ops import edge_sides
+from ..guards import Losses
+from ..suppression import StockNMS, VoteSettings
 from . import taps
 from .branch import DistributionSpread
 from .cells import CellFeatures
 from .dense import DenseVariance
+from .head import Outputs, full_precision, in_float32
 
 
 class AssignedVariance(DenseVariance):
@@ -25,21 +28,22 @@ class AssignedVariance(DenseVariance):
     kl_weight = 0.05
     num_classes: int
 
-    def get_targets(self, *args: Any, **kwargs: Any) -> Any:
+    def get_targets(self, *args: object, **kwargs: object) -> Outputs:
         targets = super().get_targets(*args, **kwargs)  # type: ignore[misc]
         if self.loss_bbox.objective != 'beside':
             per_level = (part for part in targets if isinstance(part, list))
             taps.notes(self)['labels'] = next(p for p in per_level if p[0].dtype == torch.long)
         return targets
 
-    def loss_by_feat(self, *args: Any) -> dict[str, Any]:
+    @torch.compiler.disable
+    def loss_by_feat(self, *args: Outputs) -> Losses:
         if self.loss_bbox.objective == 'beside':
             return super().loss_by_feat(*args)
-        self.begin_loss()
+        self.variance_is_trained = True
         cells = self._take_cells(detach=False)
         taps.tap(self.loss_bbox)
-        with taps.recorded_calls() as calls:
-            losses = super(DenseVariance, self).loss_by_feat(*args)  # type: ignore[misc]
+        with taps.recorded_calls() as calls, full_precision(args[1][0]):
+            losses = super(DenseVariance, self).loss_by_feat(*map(in_float32, args))  # type: ignore[misc]
 
         positives, start = [], 0
         for labels in taps.notes(self).pop('labels'):
@@ -64,10 +68,12 @@ class AssignedVariance(DenseVariance):
 
 
 class FCOSVariance(AssignedVariance):
-    def _as_at_test_time(self, outs: Sequence[Any]) -> Sequence[Any]:
+    strides: Sequence[int]
+
+    def _as_at_test_time(self, outs: Outputs) -> Outputs:
         if not (self.norm_on_bbox and self.training):
             return outs
-        in_pixels = [level * stride[0] for level, stride in zip(outs[1], self._strides())]
+        in_pixels = [level * stride for level, stride in zip(outs[1], self.strides)]
         return outs[0], in_pixels, *outs[2:]
 
 
@@ -84,7 +90,8 @@ class GFLDistributions(DenseVariance):
     def _grow_variance(self) -> None:
         self.variance = DistributionSpread()
 
-    def forward(self, x: Any) -> Any:
+    @torch.compiler.disable
+    def forward(self, x: Sequence[Tensor]) -> Outputs:
         outs = super().forward(x)
         taps.notes(self)['features'] = [(self, level) for level in outs[1]]
         return outs
@@ -93,13 +100,17 @@ class GFLDistributions(DenseVariance):
         levels = [(logits.detach(), 1, self.variance) for _, logits in self.take_features()]
         return CellFeatures(levels, self._strides())
 
-    def loss_by_feat(self, *args: Any) -> dict[str, Any]:
-        self.begin_loss()
+    def loss_by_feat(self, *args: object) -> Losses:
         return super(DenseVariance, self).loss_by_feat(*args)  # type: ignore[misc]
 
 
+class YOLOXVariance(DenseVariance):
+    def suppression(self, test_cfg: Node | None) -> VoteSettings | StockNMS | None:
+        return super().suppression({**(test_cfg or {}), 'max_per_img': -1})  # stock ignores it
+
+
 class VFNetVariance(DenseVariance):
-    def _as_at_test_time(self, outs: Sequence[Any]) -> Sequence[Any]:
+    def _as_at_test_time(self, outs: Outputs) -> Outputs:
         return outs[0], outs[-1]  # training also has the boxes before their refinement
 
 
@@ -114,6 +125,6 @@ class UnitBoxVariance(DenseVariance):
     def _watch(self, watcher: taps.RowWatcher, box_maps: Sequence[Tensor]) -> Sequence[Tensor]:
         return box_maps
 
-    def _with_rows(self, found: InstanceData, rows: Tensor) -> InstanceData:
-        found.rows = rows
-        return found
+    def _with_rows(self, candidates: InstanceData, rows: Tensor) -> InstanceData:
+        candidates.rows = rows
+        return candidates

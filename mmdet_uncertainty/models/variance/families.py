@@ -1,16 +1,17 @@
 """Which heads ``KLLoss`` and ``IoULoss`` can serve, and how."""
 
 import dataclasses
-from typing import Any
 
 from mmdet.models import dense_heads as dense
 from mmdet.models import roi_heads
 from mmdet.models.roi_heads import bbox_heads
 from mmengine.logging import print_log
+from mmengine.model import BaseModule
 from torch import nn
 
 from ...errors import InputError
 from ..losses import IoULoss, KLLoss
+from ..mixin import mix_in
 from ..unitbox import UnitBoxHead
 from .dense import DenseVariance
 from .dense_families import (
@@ -20,10 +21,10 @@ from .dense_families import (
     GFLVariance,
     UnitBoxVariance,
     VFNetVariance,
+    YOLOXVariance,
 )
 from .detr import DETRVariance
 from .head import VarianceHead
-from .mixin import mix_in
 from .roi import RoIVariance
 from .ssd import SSDHeadWithLoss
 
@@ -73,7 +74,7 @@ register_head(dense.FCOSHead, 'conv_reg', 'mmdet.IoULoss', FCOSVariance)
 register_head(dense.GFLHead, 'gfl_reg', 'GIoULoss', GFLVariance)
 register_head(dense.RTMDetHead, 'rtm_reg', 'GIoULoss', AssignedVariance)
 register_head(dense.RTMDetSepBNHead, 'rtm_reg', 'GIoULoss', AssignedVariance)
-register_head(dense.YOLOXHead, 'multi_level_conv_reg', 'mmdet.IoULoss')
+register_head(dense.YOLOXHead, 'multi_level_conv_reg', 'mmdet.IoULoss', YOLOXVariance)
 register_head(dense.VFNetHead, 'vfnet_reg_refine', 'GIoULoss', VFNetVariance)
 register_head(dense.AutoAssignHead, 'conv_reg')
 register_head(dense.CenterNetUpdateHead, 'conv_reg')
@@ -117,14 +118,14 @@ def _family_of(head: nn.Module) -> Family | None:
     return None
 
 
-def _usual_box_loss(head: nn.Module, family: Family) -> dict[str, Any]:
+def _usual_box_loss(head: nn.Module, family: Family) -> dict[str, str]:
     """Where a family's stock configs differ, the head's other settings tell them apart."""
     decodes_deltas = 'L1' in family.box_loss and getattr(head, 'reg_decoded_bbox', False)
     normalised_fcos = getattr(head, 'norm_on_bbox', False)
     return dict(type='GIoULoss' if decodes_deltas or normalised_fcos else family.box_loss)
 
 
-def adapt_head(head: Any, attribute: str, loss: KLLoss) -> None:
+def adapt_head(head: BaseModule, attribute: str, loss: KLLoss) -> None:
     """Give ``head`` its family's adapter and settle ``loss``'s defaults, or refuse by name."""
     name = type(head).__name__
     family = _family_of(head)
@@ -155,7 +156,7 @@ def check_roi_head(roi_head: nn.Module) -> None:
         raise InputError(f'KLLoss cannot serve {type(roi_head).__name__}. Keep its stock loss.')
 
 
-def decode_for_iou_loss(head: Any, attribute: str) -> None:
+def decode_for_iou_loss(head: BaseModule, attribute: str) -> None:
     """Make ``head`` hand its ``IoULoss`` boxes, never deltas."""
     if attribute != 'loss_bbox':
         return

@@ -1,18 +1,28 @@
 """What the adapters of all head families share."""
 
 import logging
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeAlias
 
 import torch
+from mmdet.models import BaseRoIHead
 from mmdet.structures.bbox import bbox_overlaps, get_box_tensor
 from mmengine.logging import print_log
+from mmengine.model import BaseModule
 from mmengine.structures import InstanceData
+from mmengine.utils import apply_to
 from torch import Tensor, nn
 
+from ...config_tree import Node
 from ...errors import InputError
-from ..losses.kl_loss import ERROR_UNIT
+from ...ops.boxes import upcast
+from ..losses.kl_loss import ERROR_UNIT, KLLoss
+from ..pipeline import Pipeline
+from ..suppression import StockNMS, VoteSettings, suppression_of
 from . import taps
 
+Outputs: TypeAlias = Sequence[Any]
+"""What a stock head returns, or hands its loss: their number and kinds differ by family."""
 MATCH_IOU = 0.5
 
 
@@ -22,29 +32,29 @@ class VarianceHead(nn.Module):
     Shapes: ``B`` images, ``N`` candidates. Boxes are xyxy, and σ is in the order x1, y1, x2, y2.
     """
 
-    variance: Any
-    loss_bbox: Any
+    variance: BaseModule
+    loss_bbox: KLLoss
     objectives: tuple[str, ...] = ('beside',)
     """What the family can train; the first is its default."""
     has_nms = True
     kl_weight: float = 1.0
     """Default scale of the KL term when the box learns from it."""
 
-    # Set by loading a checkpoint, and cleared by training.
-    _misfit: str | None = None
-    _variance_untrained = False
+    variance_is_trained = True
+    """False from loading a checkpoint that has no variance until training begins."""
 
     def prepare_variance(self, box_layer: str, hidden_channels: int) -> None:
         """Called as ``KLLoss`` is assigned, which may be before the head has any layers."""
         raise NotImplementedError
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    @torch.compiler.disable  # it cannot follow what the taps record
+    def forward(self, *args: object, **kwargs: object) -> Outputs:
         with taps.recorded_calls() as calls:
             outputs = super().forward(*args, **kwargs)
         taps.notes(self)['features'] = [(layer, inputs[0]) for layer, inputs in calls]
         return outputs
 
-    def take_features(self) -> list[tuple[Any, Tensor]]:
+    def take_features(self) -> list[tuple[nn.Module, Tensor]]:
         """The box layers that the last ``forward`` called, each with its input."""
         features = taps.notes(self).pop('features', None)
         if not features:
@@ -54,42 +64,50 @@ class VarianceHead(nn.Module):
             )
         return features
 
-    def begin_loss(self) -> None:
-        self._misfit, self._variance_untrained = None, False
+    def suppression(self, test_cfg: Node | None) -> VoteSettings | StockNMS | None:
+        """What the stock head would do with its candidates under ``test_cfg``, or the vote."""
+        return suppression_of(test_cfg) if self.has_nms else None
+
+    def pipeline_for(self, metas: Sequence[Node], test_cfg: Node | None) -> Pipeline:
+        """The one that the detector sent along with the images, or else that of ``test_cfg``."""
+        return metas[0].get('pipeline') or Pipeline(self.suppression(test_cfg))
 
     def has_stds(self, voting: bool) -> bool:
-        """Whether σ means anything. Raises if the loaded weights cannot give what is asked."""
-        if self._misfit:
-            raise InputError(self._misfit)
-        if self._variance_untrained and voting:
+        """Whether σ means anything. Raises if it does not, and is to be voted by."""
+        if voting and not self.variance_is_trained:
             raise InputError(
                 'The config votes, but the checkpoint has no trained variance for it. Train it '
                 "with KLLoss (`mmdet-uncertainty fit --retrofit`), or set nms's type to 'nms'."
             )
-        return not self._variance_untrained
+        return self.variance_is_trained
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
-        """mmengine only warns of missing and misshapen weights, which is right for training."""
-        super()._load_from_state_dict(state_dict, prefix, *args)
-        self._misfit, self._variance_untrained = None, False
-        for name, parameter in self.named_parameters():
-            stored = state_dict.get(prefix + name)
-            if stored is not None and stored.shape == parameter.shape:
-                continue
-            if name.startswith('variance.'):
-                self._variance_untrained = True
-            elif stored is not None and not self._misfit:
-                self._misfit = (
-                    f"The checkpoint's {prefix}{name} has shape {tuple(stored.shape)}, and the "
-                    f"config's {tuple(parameter.shape)}. Set num_classes (now {self.num_classes}) "
-                    "to the checkpoint's number of classes, or use the config it was trained with."
-                )
-        if self._variance_untrained:
+    def _load_from_state_dict(self, weights: dict[str, Tensor], prefix: str, *args: object) -> None:
+        super()._load_from_state_dict(weights, prefix, *args)
+        self.variance_is_trained = all(
+            name in weights and weights[name].shape == parameter.shape
+            for name, parameter in self.variance.named_parameters(f'{prefix}variance')
+        )
+        if not self.variance_is_trained:
             message = 'The checkpoint has no variance: there are no bbox_stds until it is trained.'
             print_log(message, 'current', logging.WARNING)
 
 
-def split_loss_arguments(args: tuple[Any, ...]) -> tuple[Any, Any, Any, Any]:
+def final_head(stage: nn.Module | None) -> BaseModule | None:
+    """The head whose boxes ``stage``, a dense head or an RoI head, returns."""
+    head = getattr(stage, 'bbox_head', None) if isinstance(stage, BaseRoIHead) else stage
+    return head[-1] if isinstance(head, nn.ModuleList) else head
+
+
+def in_float32(outs: Outputs) -> Outputs:
+    return apply_to(outs, lambda x: torch.is_tensor(x) and x.is_floating_point(), upcast)
+
+
+def full_precision(like: Tensor) -> torch.autocast:
+    """Under mixed precision, decoding would round the very errors that σ is to learn."""
+    return torch.autocast(like.device.type, enabled=False)
+
+
+def split_loss_arguments(args: Outputs) -> tuple[Outputs, list[InstanceData], list[Node], Outputs]:
     """``loss_by_feat``'s arguments: the head's outputs, the labels, the metas, and the rest."""
     lists = ((at, arg) for at, arg in enumerate(args) if isinstance(arg, list | tuple))
     at = next(at for at, arg in lists if isinstance(arg[0], InstanceData))
@@ -102,18 +120,18 @@ def std_per_side(log_var: Tensor) -> Tensor:
 
 
 def match_to_labels(
-    found: InstanceData, truth: InstanceData, best_only: bool = False
+    candidates: InstanceData, truth: InstanceData, best_only: bool = False
 ) -> tuple[Tensor, Tensor]:
     """Indices of the candidates that are detections of a labelled object, and those objects' boxes.
 
     With ``best_only``, each object gets the candidate that it overlaps most, however poor.
     """
     targets = get_box_tensor(truth.bboxes)
-    if len(found) == 0 or len(targets) == 0:
-        return found.labels[:0], targets[:0]
-    overlaps = bbox_overlaps(found.bboxes.float(), targets)
+    if len(candidates) == 0 or len(targets) == 0:
+        return candidates.labels[:0], targets[:0]
+    overlaps = bbox_overlaps(candidates.bboxes.float(), targets)
     if best_only:
         return overlaps.argmax(dim=0), targets
-    best, nearest = (overlaps * (found.labels[:, None] == truth.labels)).max(dim=1)
+    best, nearest = (overlaps * (candidates.labels[:, None] == truth.labels)).max(dim=1)
     matched = (best >= MATCH_IOU).nonzero()[:, 0]
     return matched, targets[nearest[matched]]

@@ -14,7 +14,7 @@ class _PerThread(threading.local):
     """Kept off the modules, so that threads can share a model and copies of it hold no graph."""
 
     def __init__(self) -> None:
-        self.calls: list[tuple[nn.Module, tuple[Any, ...]]] | None = None
+        self.calls: list[tuple[nn.Module, tuple[Tensor, ...]]] | None = None
         self.notes: weakref.WeakKeyDictionary[nn.Module, dict[str, Any]]
         self.notes = weakref.WeakKeyDictionary()
 
@@ -27,7 +27,7 @@ def notes(head: nn.Module) -> dict[str, Any]:
     return _thread.notes.setdefault(head, {})
 
 
-def _record_call(layer: nn.Module, inputs: tuple[Any, ...]) -> None:
+def _record_call(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
     if _thread.calls is not None:
         _thread.calls.append((layer, inputs))
 
@@ -39,7 +39,7 @@ def tap(layer: nn.Module) -> None:
 
 
 @contextlib.contextmanager
-def recorded_calls() -> Iterator[list[tuple[nn.Module, tuple[Any, ...]]]]:
+def recorded_calls() -> Iterator[list[tuple[nn.Module, tuple[Tensor, ...]]]]:
     """Yields a list that fills with ``(layer, positional inputs)`` of each tapped layer's call."""
     outer, _thread.calls = _thread.calls, []
     try:
@@ -60,7 +60,7 @@ class RowWatcher:
         picks = self._picks
 
         class Watched(Tensor):
-            def __getitem__(self, index: Any) -> Any:
+            def __getitem__(self, index: Any) -> Tensor:
                 if not isinstance(index, Tensor):
                     return super().__getitem__(index)
                 is_mask = index.dtype == torch.bool

@@ -8,18 +8,20 @@ ours is only looked at.
 """
 
 from mmdet.models import BaseDetector, BaseRoIHead, DetTTAModel
+from mmengine.model import BaseAveragedModel
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from ..losses import IoULoss, KLLoss
-from ..task_modules.corner_coder import CornerBBoxCoder, refuse_other_coder
+from .box_stage import check_voting
 from .detector import DetectorWithStds
-from .families import adapt_head, check_roi_head, decode_for_iou_loss
-from .head import VarianceHead
+from .losses import IoULoss, KLLoss
 from .mixin import mix_in
-from .roi import RoIHeadWithStds, RoIVariance
+from .task_modules.corner_coder import CornerBBoxCoder, refuse_other_coder
 from .tta import VotingViews
-from .vote import check_voting
+from .unitbox import UnitBoxHead
+from .variance import VarianceHead
+from .variance.families import adapt_head, check_roi_head, decode_for_iou_loss
+from .variance.roi import RoIHeadWithStds, RoIVariance
 
 
 def on_registration(parent: nn.Module, name: str, child: nn.Module | None) -> None:
@@ -35,11 +37,12 @@ def on_registration(parent: nn.Module, name: str, child: nn.Module | None) -> No
         check_roi_head(parent)
     elif isinstance(parent, DetTTAModel) and isinstance(child, DetectorWithStds):
         mix_in(parent, VotingViews)
+    elif isinstance(parent, BaseAveragedModel) and isinstance(child, DetectorWithStds):
+        child.saves_calibration = False  # `EMAHook`'s copy never trains, so would never drop it
     elif (
         isinstance(parent, BaseDetector) and name in ('bbox_head', 'roi_head', 'rpn_head') and child
     ):
-        has_variance = any(isinstance(module, VarianceHead) for module in child.modules())
-        if has_variance:
+        if any(isinstance(module, VarianceHead | UnitBoxHead) for module in child.modules()):
             mix_in(parent, DetectorWithStds)
             if isinstance(child, BaseRoIHead):
                 mix_in(child, RoIHeadWithStds)

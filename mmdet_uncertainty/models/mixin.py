@@ -1,12 +1,11 @@
 """Adds a mixin to one object, in a way that survives pickling and deep copies."""
 
 import functools
-from typing import Any
 
 
 @functools.cache
-def _combined(mixin: type, stock: type) -> type:
-    def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
+def combined(mixin: type, stock: type) -> type:
+    def reduce(self: object, protocol: int) -> tuple[object, ...]:
         return _blank, (mixin, stock), self.__dict__
 
     # The stock name, because logs and some of MMDetection's own checks go by it.
@@ -14,10 +13,10 @@ def _combined(mixin: type, stock: type) -> type:
 
 
 def _blank(mixin: type, stock: type) -> object:
-    return object.__new__(_combined(mixin, stock))
+    return object.__new__(combined(mixin, stock))
 
 
-def mix_in(instance: Any, mixin: type) -> None:
+def mix_in(instance: object, mixin: type) -> None:
     """Put ``mixin``'s methods in front of ``instance``'s own."""
     if not isinstance(instance, mixin):
-        instance.__class__ = _combined(mixin, instance.__class__)
+        instance.__class__ = combined(mixin, instance.__class__)

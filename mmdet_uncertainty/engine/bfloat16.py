@@ -1,16 +1,20 @@
 """bfloat16 for the layers and float32 for the boxes, on CPUs as well as GPUs."""
 
 import contextlib
-from collections.abc import Iterator
-from typing import Any
+import re
+from collections.abc import Callable, Iterator
+from unittest import mock
 
 import torch
-from mmdet.models import BaseRoIExtractor, BBoxHead
+from mmdet.models import BBoxHead, FCNMaskHead
 from mmdet.models.dense_heads.base_dense_head import BaseDenseHead
 from mmdet.registry import OPTIM_WRAPPERS
 from mmengine.optim import OptimWrapper
 from mmengine.utils import apply_to
 from torch import nn
+
+# How MMDetection's heads name the layer that predicts boxes. `.conv` is part of a hidden block.
+_BOX_LAYER = re.compile(r'(?!.*\.conv$).*(reg|pred)')
 
 
 def has_fast_bfloat16(device: torch.device) -> bool:
@@ -20,31 +24,42 @@ def has_fast_bfloat16(device: torch.device) -> bool:
     return device.type == 'cpu' and getattr(torch.cpu, '_is_avx512_bf16_supported', bool)()
 
 
-def _to_float32(values: Any) -> Any:
+def _to_float32(values: object) -> object:
     return apply_to(
         values, lambda v: getattr(v, 'dtype', None) is torch.bfloat16, torch.Tensor.float
     )
 
 
+def _computed_in(forward: Callable[..., object], device: str, half: bool) -> Callable[..., object]:
+    def call(*args: object, **kwargs: object) -> object:
+        with torch.autocast(device, torch.bfloat16, enabled=half):
+            return _to_float32(forward(*(args if half else map(_to_float32, args)), **kwargs))
+
+    return call
+
+
+def _parts(model: nn.Module) -> Iterator[tuple[nn.Module, bool]]:
+    """Each part whose precision is set, and whether that is bfloat16."""
+    for name, part in model.named_modules():
+        is_head = isinstance(part, BaseDenseHead | BBoxHead)
+        if is_head or isinstance(part, FCNMaskHead) or name.endswith(('backbone', 'neck')):
+            yield part, True
+        for layer_name, layer in part.named_modules() if is_head else ():
+            if isinstance(layer, nn.Conv2d | nn.Linear) and _BOX_LAYER.match(layer_name):
+                yield layer, False
+
+
 @contextlib.contextmanager
 def bfloat16_layers(model: nn.Module) -> Iterator[None]:
-    """Autocast ``model`` where that is faster, and do nothing elsewhere.
+    """Run the backbone, the neck and the heads' hidden layers in bfloat16, where that is faster.
 
-    Heads' outputs return to float32: MMDetection builds its anchors in their type, and bfloat16
-    cannot tell 512 from 514.
+    Box layers, decoding and losses stay in float32: bfloat16 cannot tell 512 from 514.
     """
     device = next(model.parameters()).device
     with contextlib.ExitStack() as stack:
-        if has_fast_bfloat16(device):
-            stack.enter_context(torch.autocast(device.type, torch.bfloat16))
-            for module in model.modules():
-                if isinstance(module, BaseDenseHead | BBoxHead):
-                    hook = module.register_forward_hook(lambda _, __, out: _to_float32(out))
-                    stack.enter_context(hook)
-                elif isinstance(module, BaseRoIExtractor):
-                    stack.enter_context(
-                        module.register_forward_pre_hook(lambda _, x: _to_float32(x))
-                    )
+        for part, half in _parts(model) if has_fast_bfloat16(device) else ():
+            forward = _computed_in(part.forward, device.type, half)
+            stack.enter_context(mock.patch.object(part, 'forward', forward))
         yield
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ..datasets.labels import Labels
-from ..datasets.results import Detections
+from ..datasets.results import Results
 from .matching import MAX_DETECTIONS, best_first, match
 
 IOU_THRESHOLDS = np.linspace(0.5, 0.95, 10)
@@ -15,23 +15,25 @@ class AveragePrecision:
     """Matches once; ``by_threshold`` is then cheap. Agrees with pycocotools."""
 
     def __init__(
-        self, labels: Labels, found: Detections, areas: tuple[float, float] = (0, np.inf)
+        self, labels: Labels, results: Results, areas: tuple[float, float] = (0, np.inf)
     ) -> None:
-        found = best_first(labels, found, MAX_DETECTIONS)
+        results = best_first(labels, results, MAX_DETECTIONS)
         truth_areas = np.array([record['area'] for record in labels.annotations])
         ignored = labels.crowd | (truth_areas < areas[0]) | (truth_areas > areas[1])
-        matches = match(labels, found, IOU_THRESHOLDS.tolist(), ignored)
-        found_areas = (found.boxes[:, 2:] - found.boxes[:, :2]).prod(axis=1)
+        matches = match(labels, results, IOU_THRESHOLDS.tolist(), ignored)
+        result_areas = (results.boxes[:, 2:] - results.boxes[:, :2]).prod(axis=1)
         hit = ~np.append(ignored, True)[matches]
-        miss = (matches < 0) & (found_areas >= areas[0]) & (found_areas <= areas[1])
+        miss = (matches < 0) & (result_areas >= areas[0]) & (result_areas <= areas[1])
 
-        order = np.lexsort((-found.scores, found.category_of))
-        starts = np.searchsorted(found.category_of[order], np.arange(1, len(labels.categories)))
+        order = np.lexsort((-results.scores, results.category_of))
+        starts = np.searchsorted(results.category_of[order], np.arange(1, len(labels.categories)))
         self._image_count = len(labels.images)
         self._classes = []
         for category, rows in enumerate(np.split(order, starts)):
             truth_images = labels.image_of[~ignored & (labels.category_of == category)]
-            self._classes.append((truth_images, found.image_of[rows], hit[:, rows], miss[:, rows]))
+            self._classes.append(
+                (truth_images, results.image_of[rows], hit[:, rows], miss[:, rows])
+            )
 
     def by_threshold(self, image_weights: np.ndarray | None = None) -> np.ndarray:
         """``(10,)`` AP from 0 to 100 at IoU 0.5 to 0.95, over the classes that have labels."""

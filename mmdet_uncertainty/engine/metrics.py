@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from mmdet.evaluation import CocoMetric
@@ -10,16 +9,16 @@ from mmdet.registry import METRICS
 from mmengine.evaluator import BaseMetric
 
 from ..datasets.face_lists import read_fddb_folds
-from ..datasets.labels import read_labels
+from ..datasets.formats.coco import read_coco
+from ..datasets.records import clean_records
 from ..datasets.results import from_records, std_fields, to_records
-from ..files import read_json, write_json
+from ..evaluation.controls import CONTROLS
+from ..evaluation.fddb import evaluate_fddb, write_fddb_submission
+from ..evaluation.matching import MIN_SCORE, pair_up
+from ..evaluation.scores import score_uncertainty
+from ..evaluation.wider import evaluate_wider, read_ground_truth, write_wider_submission
+from ..files import Record, read_json, write_json
 from ..visualization.plots import save_roc
-from .fddb import evaluate_fddb, write_fddb_submission
-from .matching import MIN_SCORE, pair_up
-from .scores import score_uncertainty
-from .wider import evaluate_wider, read_ground_truth, write_wider_submission
-
-Sample = dict[str, Any]
 
 
 @METRICS.register_module()
@@ -30,22 +29,35 @@ class CocoMetricWithStds(CocoMetric):
         min_size: score labels whose shorter side is under this many pixels as crowds.
     """
 
-    def __init__(self, min_size: float = 0, **options: Any) -> None:
+    def __init__(self, min_size: float = 0, **options: object) -> None:
         super().__init__(**options)
-        for record in self._coco_api.anns.values() if min_size else ():
+        self.min_size = min_size
+        for record in self._coco_api.anns.values() if self._coco_api else ():
             if min(record['bbox'][2:]) < min_size:
                 record['iscrowd'] = 1
 
-    def process(self, data_batch: Any, data_samples: Sequence[Sample]) -> None:
+    def gt_to_coco_json(self, gt_dicts: Sequence[Record], outfile_prefix: str) -> str:
+        """With no ``ann_file``, the labels come with the samples."""
+        for instance in (instance for image in gt_dicts for instance in image['anns']):
+            x1, y1, x2, y2 = instance['bbox']
+            if min(x2 - x1, y2 - y1) < self.min_size:
+                instance['ignore_flag'] = 1
+        return super().gt_to_coco_json(gt_dicts, outfile_prefix)
+
+    def process(self, data_batch: object, data_samples: Sequence[Record]) -> None:
         for sample in data_samples:
             super().process(data_batch, [sample])
             self.results[-1][1]['std_fields'] = std_fields(sample['pred_instances'])
 
-    def results2json(self, results: Sequence[Sample], outfile_prefix: str) -> dict[str, str]:
+    def results2json(self, results: Sequence[Record], outfile_prefix: str) -> dict[str, str]:
         files = super().results2json(results, outfile_prefix)
         extras = [fields for result in results for fields in result['std_fields']]
         for path in map(Path, set(files.values())):
-            write_json(path, [record | extra for record, extra in zip(read_json(path), extras)])
+            records = clean_records(path, 'results', read_json(path), dict)
+            for record, extra in zip(records, extras):
+                category = self._coco_api.cats[record['category_id']]
+                record.update(extra, category_name=category['name'])
+            write_json(path, records)
         return files
 
 
@@ -66,33 +78,37 @@ class UncertaintyMetric(BaseMetric):
         ann_file: str,
         min_score: float = MIN_SCORE,
         levels: Sequence[float] = (0.9,),
-        **options: Any,
+        **options: object,
     ) -> None:
         super().__init__(**options)
         self.ann_file, self.min_score, self.levels = Path(ann_file), min_score, levels
-        self.labels = read_labels(self.ann_file)
+        self.labels = read_coco(self.ann_file).without_empty_boxes()
 
-    def process(self, data_batch: Any, data_samples: Sequence[Sample]) -> None:
+    def process(self, data_batch: object, data_samples: Sequence[Record]) -> None:
         # `CocoDataset` numbers its classes in the label file's order.
-        ids = [c['id'] for c in self.labels.categories if c['name'] in self.dataset_meta['classes']]
+        names = self.dataset_meta['classes']
+        categories = [c for c in self.labels.categories if c['name'] in names]
         for sample in data_samples:
-            records = to_records(sample['pred_instances'], ids, image_id=sample['img_id'])
+            pred = {k: v for k, v in sample['pred_instances'].items() if k != 'masks'}
+            records = to_records(pred, categories, image_id=sample['img_id'])
             self.results.append([record for record in records if record['score'] >= self.min_score])
 
-    def compute_metrics(self, results: list[Any]) -> dict[str, float]:
+    def compute_metrics(self, results: list[list[Record]]) -> dict[str, float]:
         records = [record for per_image in results for record in per_image]
-        pairs = pair_up(
-            self.labels, from_records(records, self.labels, self.ann_file), self.min_score
-        )
+        pairs = pair_up(self.labels, from_records(records, self.labels), self.min_score)
         scores = score_uncertainty(self.labels, pairs, self.levels)
         figures = dict(matches=scores['matches'], calibrated=float(scores['calibrated']))
-        for name, prefix in (('model', ''), ('size_only', 'size_only_')):
+        for name, prefix in (('model', ''), *((name, f'{name}_') for name in CONTROLS)):
             figures |= {prefix + key: score['value'] for key, score in scores.get(name, {}).items()}
         return figures
 
 
+FaceResult = tuple[str, np.ndarray, tuple[int, int]]
+"""An image's name, its ``(N, 5)`` xywh and scores, and its width and height."""
+
+
 class _FaceMetric(BaseMetric):
-    def process(self, data_batch: Any, data_samples: Sequence[Sample]) -> None:
+    def process(self, data_batch: object, data_samples: Sequence[Record]) -> None:
         for sample in data_samples:
             pred = sample['pred_instances']
             boxes, scores = pred['bboxes'].numpy(force=True), pred['scores'].numpy(force=True)
@@ -112,17 +128,17 @@ class WiderFaceMetric(_FaceMetric):
     default_prefix = 'wider'
 
     def __init__(
-        self, ground_truth: str | None, out_dir: str | None = None, **options: Any
+        self, ground_truth: str | None, out_dir: str | None = None, **options: object
     ) -> None:
         super().__init__(**options)
         self.truth = read_ground_truth(Path(ground_truth)) if ground_truth else None
         self.out_dir = out_dir
 
-    def compute_metrics(self, results: list[Any]) -> dict[str, float]:
-        found = {name: rows for name, rows, _ in results}
+    def compute_metrics(self, results: list[FaceResult]) -> dict[str, float]:
+        by_image = {name: rows for name, rows, _ in results}
         if self.out_dir:
-            write_wider_submission(Path(self.out_dir), found)
-        return evaluate_wider(self.truth, found) if self.truth else {}
+            write_wider_submission(Path(self.out_dir), by_image)
+        return evaluate_wider(self.truth, by_image) if self.truth else {}
 
 
 @METRICS.register_module()
@@ -136,14 +152,14 @@ class FDDBMetric(_FaceMetric):
 
     default_prefix = 'fddb'
 
-    def __init__(self, folds: str, out_dir: str | None = None, **options: Any) -> None:
+    def __init__(self, folds: str, out_dir: str | None = None, **options: object) -> None:
         super().__init__(**options)
         self.folds, self.out_dir = read_fddb_folds(Path(folds)), out_dir
 
-    def compute_metrics(self, results: list[Any]) -> dict[str, float]:
-        found = {name: rows for name, rows, _ in results}
-        roc = evaluate_fddb(self.folds, found, {name: size for name, _, size in results})
+    def compute_metrics(self, results: list[FaceResult]) -> dict[str, float]:
+        by_image = {name: rows for name, rows, _ in results}
+        roc = evaluate_fddb(self.folds, by_image, {name: size for name, _, size in results})
         if self.out_dir:
-            write_fddb_submission(Path(self.out_dir), self.folds, found)
+            write_fddb_submission(Path(self.out_dir), self.folds, by_image)
             save_roc(Path(self.out_dir) / 'roc.png', roc.false_positives, roc.curves())
         return roc.summary()

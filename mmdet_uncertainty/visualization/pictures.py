@@ -1,0 +1,47 @@
+"""The pictures that ``predict`` writes carry a comment, so that none is taken for the user's own."""
+
+from pathlib import Path
+
+from PIL import Image, PngImagePlugin
+
+from ..datasets.images import list_images
+from ..errors import InputError
+from ..files import replacing
+
+FOLDERS = ('pictures', 'confidence')
+_COMMENT = 'Drawn by mmdet-uncertainty'
+
+
+def picture_name(name: str) -> Path:
+    """Within the pictures' folder, for an image of this name."""
+    path = Path(*(part for part in Path(name).parts if part not in ('..', Path(name).anchor)))
+    return path if path.suffix.lower() in ('.jpg', '.jpeg', '.png') else Path(f'{path}.png')
+
+
+def save_picture(picture: Image.Image, path: Path) -> None:
+    text = PngImagePlugin.PngInfo()
+    text.add_text('comment', _COMMENT)
+    with replacing(path) as partial:
+        picture.save(partial, quality=92, compress_level=1, comment=_COMMENT, pnginfo=text)
+
+
+def is_drawn_by_us(path: Path) -> bool:
+    try:
+        with Image.open(path) as image:
+            return image.info.get('comment') in (_COMMENT, _COMMENT.encode())
+    except (OSError, Image.DecompressionBombError):
+        return False
+
+
+def list_photos(source: Path) -> list[Path]:
+    """One image, or those under a folder, less our own pictures of them."""
+    paths = list_images(source)
+    if source.is_dir():
+        paths = [
+            p for p in paths if not (set(FOLDERS) & set(p.absolute().parts) and is_drawn_by_us(p))
+        ]
+    if not paths:
+        raise InputError(
+            f"{source} holds no images, `predict`'s own aside. Give a folder of photos."
+        )
+    return paths
