@@ -33,7 +33,7 @@ def progress_of(title: str, total: int, done: int = 0) -> Iterator[Callable[[str
     """Yields a function to call after each step, with a remark. A log gets lines, not a bar."""
     console = Console(stderr=True)
     live = console.is_terminal and os.environ.get('RANK', '0') == '0'
-    columns = *progress.Progress.get_default_columns(), '{task.fields[remark]}'
+    columns = *progress.Progress.get_default_columns(), progress.TextColumn('{task.fields[remark]}')
     with progress.Progress(*columns, console=console, transient=True, disable=not live) as bar:
         task = bar.add_task(title, total=total, completed=done, remark='')
         state, told = bar.tasks[0], time.monotonic()

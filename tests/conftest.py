@@ -1,4 +1,5 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,9 @@ if not torch.cuda.is_available():  # Triton reads this when it is first imported
 
 from mmengine.registry import init_default_scope
 
+from mmdet_uncertainty import fit
 from mmdet_uncertainty.cli import main
+from mmdet_uncertainty.datasets.folder import read_labels
 from mmdet_uncertainty.datasets.generated import generate_folder
 
 
@@ -20,11 +23,16 @@ def seeded_in_mmdet_scope():
 
 
 @pytest.fixture(scope='session')
-def real_data():
-    folder = os.environ.get('MMDET_UNCERTAINTY_DATA')
+def shared():
+    folder = os.environ.get('MMDET_UNCERTAINTY_SHARED')
     if not folder or not Path(folder).is_dir():
-        pytest.skip('set MMDET_UNCERTAINTY_DATA to the folder that holds formats/ and coco/')
+        pytest.skip('set MMDET_UNCERTAINTY_SHARED to the folder with data/, cases/ and released/')
     return Path(folder)
+
+
+@pytest.fixture(scope='session')
+def real_data(shared):
+    return shared / 'data'
 
 
 @pytest.fixture(scope='session')
@@ -43,6 +51,32 @@ def run(generated, tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope='session')
+def plain_run(run, generated, tmp_path_factory):
+    """Next to the same detector, with no edge head."""
+    options = dict(init=run, no_edge_head=True, iterations=2, lr=1e-7)
+    return fit(generated, work_dir=tmp_path_factory.mktemp('plain'), **options).work_dir
+
+
+@pytest.fixture(scope='session')
+def few(generated, tmp_path_factory):
+    """A label file of ten images, for a `fit` that need not learn."""
+    path = tmp_path_factory.mktemp('few') / 'few.json'
+    labels = read_labels(generated / 'train.json').subset(range(10))
+    path.write_text(labels.as_json(image_dir=str(generated / 'images/train')))
+    return path
+
+
+@pytest.fixture
+def own_run(run, tmp_path):
+    return shutil.copytree(run, tmp_path / 'run')
+
+
+@pytest.fixture
+def image(generated):
+    return generated / 'images/val/0001.jpg'
+
+
 @pytest.fixture
 def cli(capsys):
     """Runs a command that must succeed and returns its stdout, or fail and returns its stderr."""
@@ -52,6 +86,7 @@ def cli(capsys):
         status = main([str(argument) for argument in arguments])
         out, err = capsys.readouterr()
         assert status == int(fails), err
+        call.notes = err
         return err if fails else out
 
     return call

@@ -100,6 +100,11 @@ def config(family, swapped=True, votes=True, **loss_options):
     return model
 
 
+def with_edge_head(base):
+    """As the docs have it, for any stock config."""
+    return shrunk(_read(base, "model = dict(type='WithEdgeHead', detector=_base_.model.type)"))
+
+
 def build(model_cfg):
     torch.manual_seed(0)
     model = revert_sync_batchnorm(MODELS.build(model_cfg))
@@ -144,9 +149,11 @@ def total_loss(model, images, samples):
     return model.parse_losses(losses(model, images, samples))[0]
 
 
-def predict(model, rescale=True):
+def predict(model, rescale=True, **options):
     with torch.no_grad():
-        return [s.pred_instances for s in model.eval().predict(*batch(), rescale=rescale)]
+        return [
+            s.pred_instances for s in model.eval().predict(*batch(), rescale=rescale, **options)
+        ]
 
 
 def variance_parameters(model):

@@ -7,11 +7,10 @@ from pathlib import Path
 
 import pytest
 from detectors import shrunk
-from mmdet.registry import MODELS
-from mmengine.config import Config
 
-from mmdet_uncertainty import IoULoss, KLLoss
-from mmdet_uncertainty.engine.loading import apply_voting_hook
+from mmdet_uncertainty import IoULoss, KLLoss, WithEdgeHead
+from mmdet_uncertainty.runs.config import read_config
+from mmdet_uncertainty.runs.detector import build_detector
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / 'README.md', *sorted(ROOT.glob('docs/*.md'))]
@@ -30,17 +29,18 @@ def filled(run, generated, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(run, 'RUN')
     shutil.copytree(generated / 'images/val', 'IMAGES')
-    shutil.copy(run / 'labels/val.json', 'LABELS')
+    shutil.copy(run / 'labels/val.json', 'LABELS.json')
+    Path('DATA').symlink_to(generated)
     shutil.copy('IMAGES/0001.jpg', 'IMAGE.jpg')
 
 
 @pytest.mark.parametrize('code', snippets('python config'))
 def test_configs(code, tmp_path):
     (tmp_path / 'user.py').write_text(code)
-    cfg = Config.fromfile(tmp_path / 'user.py')
-    model = MODELS.build(shrunk(cfg.model))
-    apply_voting_hook(model, cfg)
-    assert sum(isinstance(module, KLLoss | IoULoss) for module in model.modules()) == 1
+    cfg = read_config(tmp_path / 'user.py')
+    cfg.model = shrunk(cfg.model)
+    ours = KLLoss | IoULoss | WithEdgeHead
+    assert sum(isinstance(module, ours) for module in build_detector(cfg).modules()) == 1
 
 
 @pytest.mark.parametrize('code', snippets('python run'))
@@ -52,7 +52,7 @@ def test_python(code, filled):
 @pytest.mark.parametrize('code', snippets('sh run'))
 def test_commands(code, filled, cli):
     for line in code.splitlines():
-        cli(*shlex.split(line)[1:])
+        cli(*shlex.split(line.replace('LABELS', 'LABELS.json'))[1:])
 
 
 @pytest.mark.parametrize('page', PAGES, ids=lambda page: page.stem)

@@ -2,7 +2,9 @@
 
 import ast
 import doctest
+import graphlib
 import importlib
+import re
 from pathlib import Path
 
 import pytest
@@ -11,28 +13,44 @@ import mmdet_uncertainty
 
 ROOT = Path(mmdet_uncertainty.__file__).parent
 LAYERS = [
-    {'errors', 'jit', 'registry'},
+    {'errors', 'jit', 'registry', 'progress', 'config_tree'},
     {'files', 'shipped', 'ops', 'compat'},
     {'models', 'datasets'},
-    {'evaluation', 'calibration', 'visualization'},
-    {'engine', 'public'},
+    {'evaluation', 'calibration'},
+    {'visualization'},
+    {'engine'},
+    {'runs'},
+    {'api'},
     {'cli', '__init__'},
 ]
 RANK = {name: rank for rank, names in enumerate(LAYERS) for name in names}
 SOURCES = [path for path in ROOT.rglob('*.py') if 'configs' not in path.relative_to(ROOT).parts]
 
 
-def test_imports_point_one_way():
-    for path in SOURCES:
-        parts = path.relative_to(ROOT).with_suffix('').parts
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.level == len(parts):
-                targets = (
-                    [node.module.split('.')[0]] if node.module else [a.name for a in node.names]
-                )
-                assert all(RANK[target] <= RANK[parts[0]] for target in targets), (path, targets)
-            elif isinstance(node, ast.ImportFrom | ast.Import) and parts[0] == 'ops':
-                assert not ast.unparse(node).split()[1].startswith('mm'), path
+def imports_of(path):
+    """The package's own files that a file imports, inside functions too."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom) and node.level:
+            base = path.parents[node.level - 1].joinpath(*(node.module or '').split('.'))
+            for alias in node.names:
+                places = (base / alias.name, base)
+                files = (f for p in places for f in (p.with_suffix('.py'), p / '__init__.py'))
+                yield next(file for file in files if file in SOURCES)
+
+
+def room(path):
+    return path.relative_to(ROOT).with_suffix('').parts[0]
+
+
+def test_imports_point_one_way_and_never_in_a_circle():
+    files, rooms = {path: set(imports_of(path)) - {path} for path in SOURCES}, {}
+    for path, targets in files.items():
+        assert all(RANK[room(target)] <= RANK[room(path)] for target in targets), path
+        rooms.setdefault(room(path), set()).update(set(map(room, targets)) - {room(path)})
+        if room(path) == 'ops':
+            assert not re.search('^ *(from|import) mm', path.read_text(), re.M), path
+    for graph in (files, rooms):
+        graphlib.TopologicalSorter(graph).prepare()  # raises on a cycle
 
 
 @pytest.mark.parametrize(

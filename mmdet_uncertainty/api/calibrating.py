@@ -46,9 +46,7 @@ def _unseen(labels: Labels, model: BaseDetector, checkpoint: Checkpoint) -> Labe
             'on them. Give images that it has never seen.'
         )
     if left_out := len(labels.images) - len(unseen.images):
-        say(
-            f'Left out {left_out} of {len(labels.images)} images: the model was trained or tuned on them.'
-        )
+        say(f'Left out {left_out} of {len(labels.images)} images, which the model has seen.')
     return unseen
 
 

@@ -10,6 +10,7 @@ from mmengine.structures import InstanceData
 
 from ..datasets.results import FIELDS
 from ..errors import InputError
+from ..files import Record
 
 if TYPE_CHECKING:
     import supervision
@@ -64,7 +65,7 @@ class Detections:
 
     def __getitem__(self, rows: int | slice | Sequence[int] | np.ndarray) -> 'Detections':
         chosen = np.atleast_1d(np.arange(len(self))[rows])
-        arrays = {k: v[chosen] for k, v in vars(self).items() if isinstance(v, np.ndarray)}
+        arrays: Record = {k: v[chosen] for k, v in vars(self).items() if isinstance(v, np.ndarray)}
         return dataclasses.replace(self, **arrays)
 
     def to_supervision(self) -> 'supervision.Detections':
@@ -76,7 +77,7 @@ class Detections:
                 'to_supervision needs one more package: pip install supervision'
             ) from None
         data = dict(class_name=self.names, stds=self.stds, inner=self.inner, outer=self.outer)
-        present = {name: values for name, values in data.items() if values is not None}
+        present: Record = {name: values for name, values in data.items() if values is not None}
         return supervision.Detections(
             self.boxes, self.masks, self.scores, self.labels, data=present
         )  # type: ignore[arg-type]

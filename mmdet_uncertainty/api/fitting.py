@@ -212,7 +212,12 @@ def fit(
             if plan.training and plan.start:
                 Checkpoint(plan.start.weights).write(folder / _START)
             if plan.training:
-                train(read_config(folder / _PLAN), folder, place, plan.start and folder / _START)
+                train(
+                    read_config(folder / _PLAN),
+                    folder,
+                    place,
+                    folder / _START if plan.start else None,
+                )
         if not leads:
             return FitResult(run.path)
         trained = read_checkpoint(folder / TRAINED_FILE) if plan.training else plan.start

@@ -7,6 +7,7 @@ from pathlib import Path
 from mmdet.apis import DetInferencer
 from mmdet.models import BaseDetector
 from mmdet.structures import DetDataSample
+from mmengine.visualization import Visualizer
 
 from ..files import PathLike, Record, write_json
 from ..runs.detector import choose_device, load_detector
@@ -38,6 +39,7 @@ class UncertaintyInferencer(DetInferencer):
         palette = options.get('palette', 'none')
         self._detector.dataset_meta['palette'] = 'random' if palette == 'none' else palette
         super().__init__(cfg, str(weights or model), str(choose_device(device)), **options)
+        self.visualizer: Visualizer = copy.copy(self.visualizer)  # mmengine shares one by name
         draw = self.visualizer.add_datasample
 
         def draw_apart(*args: DetDataSample, out_file: str | None = None, **more: object) -> None:
@@ -45,7 +47,6 @@ class UncertaintyInferencer(DetInferencer):
                 out_file = str(Path(out_file).with_stem(self._stem(args[2].img_path)))
             draw(*args, out_file=out_file, **more)
 
-        self.visualizer = copy.copy(self.visualizer)
         self.visualizer.add_datasample = draw_apart
 
     def _init_model(self, *args: object, **kwargs: object) -> BaseDetector:

@@ -75,7 +75,7 @@ def predict(
     fast: bool = False,
     device: str | None = None,
 ) -> PredictionResult:
-    """Write ``out/results.json`` and ``out/pictures``. Under ``torchrun``, processes share the work.
+    """Write ``out/results.json`` and ``out/pictures``. Under ``torchrun``, all processes share.
 
     Args:
         run: the ``work_dir`` of ``fit``, or with ``checkpoint`` a config.

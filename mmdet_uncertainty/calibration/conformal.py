@@ -85,8 +85,9 @@ def fit_calibration(
     count, needed = len(errors), matches_needed(level)
     if count < needed:
         raise InputError(
-            f'Calibrating at {percent(level)} needs at least {needed} detections that score {min_score} '
-            f'or more and match a label, and there are {count}. Use more images or a lower level.'
+            f'Calibrating at {percent(level)} needs at least {needed} detections that score '
+            f'{min_score} or more and match a label, and there are {count}. Use more images or a '
+            'lower level.'
         )
     knots, powers, size_power, ratios, _ = _fit_powers(errors, stds, sides)
     edge_variances = ratios.mean(axis=0)

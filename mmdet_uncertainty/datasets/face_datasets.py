@@ -60,7 +60,7 @@ class FDDBDataset(_FaceDataset):
 
     def load_data_list(self) -> list[Record]:
         return [
-            self._entry(name, '.jpg', ellipse_bounds(ellipses), [False] * len(ellipses))
+            self._entry(name, '.jpg', ellipse_bounds(ellipses), np.zeros(len(ellipses), bool))
             for fold in read_fddb_folds(Path(self.ann_file)).values()
             for name, ellipses in fold.items()
         ]

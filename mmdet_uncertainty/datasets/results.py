@@ -184,7 +184,8 @@ def from_records(records: list[Record], labels: Labels, file: Path | None = None
         raise InputError(f'{source} mixes several coverage_level. Score each on its own.')
     level, strays = next(iter(levels), None), (owners < 0).sum(axis=0).tolist()
     dropped = +Counter(dict(zip(('images', 'classes'), strays)))
-    results = Results(*owners.T, scores, level=level and float(level), dropped=dropped, **arrays)  # type: ignore[misc, arg-type]
+    fields: Record = dict(arrays, level=level and float(level), dropped=dropped)
+    results = Results(owners[:, 0], owners[:, 1], scores, **fields)
     return results[owners.min(axis=1) >= 0]
 
 

@@ -38,6 +38,13 @@ def _computed_in(forward: Callable[..., object], device: str, half: bool) -> Cal
     return call
 
 
+def _in_plain_layout(forward: Callable[..., object]) -> Callable[..., object]:
+    """Some heads take views of their outputs, which channels-last ones do not allow."""
+    return lambda *args, **kwargs: apply_to(
+        forward(*args, **kwargs), torch.is_tensor, torch.Tensor.contiguous
+    )
+
+
 def _parts(model: nn.Module) -> Iterator[tuple[nn.Module, bool]]:
     """Each part whose precision is set, and whether that is bfloat16."""
     for name, part in model.named_modules():
@@ -56,9 +63,11 @@ def bfloat16_layers(model: nn.Module) -> Iterator[None]:
     Box layers, decoding and losses stay in float32: bfloat16 cannot tell 512 from 514.
     """
     device = next(model.parameters()).device
+    fast = has_fast_bfloat16(device)
     with contextlib.ExitStack() as stack:
-        for part, half in _parts(model) if has_fast_bfloat16(device) else ():
-            forward = _computed_in(part.forward, device.type, half)
+        for part, half in _parts(model):
+            forward = _computed_in(part.forward, device.type, half) if fast else part.forward
+            forward = _in_plain_layout(forward) if isinstance(part, BaseDenseHead) else forward
             stack.enter_context(mock.patch.object(part, 'forward', forward))
         yield
 

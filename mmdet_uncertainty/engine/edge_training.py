@@ -64,28 +64,24 @@ class EdgeReport:
         return f'Boxes stay, and the edge head gives only σ: {self.matches} held-out boxes {why}.'
 
 
+def example_of(inference: Inference, labels: Labels, image: int) -> Example:
+    """Runs the detector."""
+    trace, rows = Trace(), (labels.image_of == image) & ~labels.crowd
+    inference.sample(labels.path(image), Pipeline(inference.model.suppression(), trace=trace))
+    detections, view = trace.selected[0], trace.views[0]
+    detections.pop('masks', None)
+    boxes, classes = labels.boxes[rows], detections.labels.new_tensor(labels.category_of[rows])
+    truth = InstanceData(bboxes=view.scale.new_tensor(boxes), labels=classes)
+    # With channels last, a projection is one plain matrix product.
+    cells = (level.permute(1, 2, 0).to('cpu', torch.bfloat16).contiguous() for level in view.maps)
+    maps = [level.permute(2, 0, 1) for level in cells]
+    return Example(detections, truth, dataclasses.replace(view, maps=maps))
+
+
 def examples_of(inference: Inference, labels: Labels) -> list[Callable[[], Example]]:
-    """For each image that has objects, a function that runs the detector on it."""
-    objects = np.flatnonzero(~labels.crowd)
-    objects = objects[np.argsort(labels.image_of[objects], kind='stable')]
-    images, starts = np.unique(labels.image_of[objects], return_index=True)
-
-    def example(image: int, rows: np.ndarray) -> Example:
-        trace = Trace()
-        inference.sample(labels.path(image), Pipeline(inference.model.suppression(), trace=trace))
-        detections, view = trace.selected[0], trace.views[0]
-        detections.pop('masks', None)
-        boxes = view.scale.new_tensor(labels.boxes[rows])
-        truth = InstanceData(
-            bboxes=boxes, labels=detections.labels.new_tensor(labels.category_of[rows])
-        )
-        # With channels last, a projection is one plain matrix product.
-        cells = (m.permute(1, 2, 0).to('cpu', torch.bfloat16).contiguous() for m in view.maps)
-        maps = [level.permute(2, 0, 1) for level in cells]
-        return Example(detections, truth, dataclasses.replace(view, maps=maps))
-
-    per_image = zip(images.tolist(), np.split(objects, starts[1:]))
-    return [functools.partial(example, image, rows) for image, rows in per_image]
+    """For each image that has objects, a function that gives its example."""
+    images = np.unique(labels.image_of[~labels.crowd]).tolist()
+    return [functools.partial(example_of, inference, labels, image) for image in images]
 
 
 def _batches(sources: Sequence[Callable[[], Example]], plan: Schedule) -> Iterator[list[Example]]:
@@ -170,6 +166,7 @@ def _moving_pays(log_odds: Tensor, wanted: Tensor) -> bool:
     unsigned = (shares + shares.flip(-1)).clamp(min=1e-30).log()
     knows = offsets.log_likelihood(log_odds, wanted) - offsets.log_likelihood(unsigned, wanted)
     nearer = _z_score((wanted.abs() - (wanted - offsets.median(log_odds)).abs()).sum(1))
+    print('Z', _z_score(knows.sum(1)), nearer)
     return max(_z_score(knows.sum(1)), nearer) > 1 and nearer > -1
 
 
@@ -182,6 +179,7 @@ def choose_weights(
     targets = [head.moves.new_zeros(0, 4).float()]
     for example in held_out:
         matches = head.matched(example.detections, example.truth)
+        matches = matches[matches.scores >= head.score_thr]
         targets.append(offsets.offsets_to(matches.targets, matches.bboxes))
         view = example.view_in(torch.float32)
         for step, snapshot in snapshots.items():

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import time
+import uuid
 from pathlib import Path
 
 import torch
@@ -76,6 +77,8 @@ def train(cfg: Config, folder: Path, device: torch.device, start: Path | None) -
     cfg = Config(cfg.to_dict())
     cfg.work_dir, cfg.resume = str(folder / 'log'), resume_file.exists()
     cfg.load_from = str(resume_file) if cfg.resume else start and str(start)
+    # mmengine keeps loggers and visualizers by name, and an earlier run's point to its folder.
+    cfg.experiment_name = cfg.visualizer.name = f'fit-{uuid.uuid4()}'
     cfg.launcher = 'pytorch' if is_distributed() else 'none'
     cfg.val_cfg = cfg.val_dataloader = cfg.val_evaluator = None
     cfg.default_hooks = dict(cfg.get('default_hooks') or {}, checkpoint=None)

@@ -102,9 +102,9 @@ def evaluate_fddb(
         scores += rows[:, -1].tolist()
 
     thresholds, point = np.unique(-np.array(scores), return_inverse=True)
-    misses, hits, overlap = (np.bincount(point, gain).cumsum() for gain in np.array(gains).T)
+    misses, recalled, overlap = (np.bincount(point, gain).cumsum() for gain in np.array(gains).T)
     faces = max(sum(map(len, truth.values())), 1)
-    return Roc(-thresholds, misses.round().astype(int), hits / faces, overlap / faces)
+    return Roc(-thresholds, misses.round().astype(int), recalled / faces, overlap / faces)
 
 
 def write_fddb_submission(

@@ -26,7 +26,7 @@ def best_first(labels: Labels, results: Results, limit: int | None = None) -> Re
 def match(
     labels: Labels, results: Results, thresholds: Sequence[float], ignored: np.ndarray
 ) -> np.ndarray:
-    """``(thresholds, detections)`` annotation indices, or -1. ``results`` is from ``best_first``."""
+    """``(thresholds, detections)`` annotation indices, or -1. ``results`` are ``best_first``."""
     from .matching_kernel import match_groups
 
     classes = len(labels.categories)

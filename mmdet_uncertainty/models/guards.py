@@ -36,8 +36,8 @@ class LoadReport:
             if name in weights and weights[name].shape != own.shape:
                 return cls(
                     f'has {name} in shape {tuple(weights[name].shape)}, and the config in '
-                    f"{tuple(own.shape)}. Set num_classes to the checkpoint's number of classes, or "
-                    'use the config that it was trained with.'
+                    f"{tuple(own.shape)}. Set num_classes to the checkpoint's number of classes, "
+                    'or use the config that it was trained with.'
                 )
         for name, value in weights.items():
             if name.startswith(prefix) and not value.isfinite().all():

@@ -1,15 +1,18 @@
 """Adds a mixin to one object, in a way that survives pickling and deep copies."""
 
 import functools
+from collections.abc import Callable
 
 
-@functools.cache
-def combined(mixin: type, stock: type) -> type:
+def _combine(mixin: type, stock: type) -> type:
     def reduce(self: object, protocol: int) -> tuple[object, ...]:
         return _blank, (mixin, stock), self.__dict__
 
     # The stock name, because logs and some of MMDetection's own checks go by it.
     return type(stock.__name__, (mixin, stock), dict(__reduce_ex__=reduce, __module__=__name__))
+
+
+combined: Callable[[type, type], type] = functools.cache(_combine)
 
 
 def _blank(mixin: type, stock: type) -> object:

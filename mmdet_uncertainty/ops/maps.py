@@ -4,6 +4,7 @@ Cell ``i`` of a map with stride ``s`` lies at ``(i + 0.5) * s``, and pixel ``j``
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -24,6 +25,23 @@ def upsample_and_crop(maps: Tensor, factor: int, size: Sequence[int]) -> Tensor:
     if factor > 1:
         maps = F.interpolate(maps, scale_factor=factor, mode='bilinear', align_corners=False)
     return maps[..., : size[0], : size[1]]
+
+
+class _WeightedSums(torch.autograd.Function):
+    """``embedding_bag``, whose own gradient sorts all its indices and takes five times as long."""
+
+    @staticmethod
+    def forward(ctx: Any, table: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
+        ctx.save_for_backward(rows, weights)
+        ctx.shape = table.shape
+        return F.embedding_bag(rows, table, per_sample_weights=weights, mode='sum')
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        total = grad.new_zeros(ctx.shape)
+        for rows, weights in zip(*(part.T.contiguous() for part in ctx.saved_tensors)):
+            total.index_add_(0, rows, grad * weights[:, None])
+        return total, None, None
 
 
 class CellTable:
@@ -51,17 +69,21 @@ class CellTable:
         weights = (1 - (exact - cells).abs()) * ((cells >= 0) & (cells < counts))
         return cells.long().clamp(min=0).minimum(counts - 1), weights
 
-    def read(self, xs: Tensor, ys: Tensor) -> Tensor:
-        """``N`` grids of ``(N, X)`` by ``(N, Y)`` pixels to ``(N, Y, X, C)``."""
+    def _terms(self, xs: Tensor, ys: Tensor) -> tuple[Tensor, Tensor]:
+        """For each point of each grid, its cells on all levels and their weights."""
         columns, across = self._neighbours(xs, self._widths)
         rows, down = self._neighbours(ys, self._heights)
         rows = rows * self._widths + self._starts
-        cells = (rows[:, :, None, :, :, None] + columns[:, None, :, :, None]).flatten(3)
-        weights = (down[:, :, None, :, :, None] * across[:, None, :, :, None]).flatten(3)
-        values = F.embedding_bag(
-            cells.flatten(0, 2), self._cells, per_sample_weights=weights.flatten(0, 2), mode='sum'
-        )
-        return values.view(*cells.shape[:3], self._cells.shape[1])
+        cells = rows[:, :, None, :, :, None] + columns[:, None, :, :, None]
+        weights = down[:, :, None, :, :, None] * across[:, None, :, :, None]
+        return cells.flatten(3).flatten(0, 2), weights.flatten(3).flatten(0, 2)
+
+    def read(self, *grids: tuple[Tensor, Tensor]) -> list[Tensor]:
+        """Each is ``N`` grids of ``(N, X)`` by ``(N, Y)`` pixels, and gives ``(N, Y, X, C)``."""
+        cells, weights = zip(*(self._terms(xs, ys) for xs, ys in grids))
+        values = _WeightedSums.apply(self._cells, torch.cat(cells), torch.cat(weights))
+        parts = values.split([len(each) for each in cells])
+        return [part.unflatten(0, (*ys.shape, xs.shape[1])) for part, (xs, ys) in zip(parts, grids)]
 
 
 def read_at(maps: Tensor, stride: int, points: Tensor) -> Tensor:

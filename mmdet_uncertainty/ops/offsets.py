@@ -21,7 +21,7 @@ def centres(like: Tensor, count: int = BINS) -> Tensor:
 
 
 def offsets_to(targets: Tensor, boxes: Tensor) -> Tensor:
-    """``(N, 4)``: how far each edge of ``targets`` lies outside that of ``boxes``. Both are xyxy."""
+    """``(N, 4)``: how far each edge of ``targets`` lies outside that of xyxy ``boxes``."""
     return (targets - boxes) * outward(boxes) / edge_sides(boxes)
 
 

@@ -1,4 +1,4 @@
-"""The pictures that ``predict`` writes carry a comment, so that none is taken for the user's own."""
+"""The pictures of ``predict`` carry a comment, so that none is taken for the user's own."""
 
 from pathlib import Path
 

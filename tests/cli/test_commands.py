@@ -3,21 +3,18 @@ import json
 import os
 import shutil
 
+import cv2
 import numpy as np
 import pytest
 import torch
-from detectors import FAMILIES, shrunk
 from mmdet.apis import inference_detector, init_detector
 from mmengine.config import Config
 from mmengine.runner import Runner
 from PIL import Image
 
-from mmdet_uncertainty import InputError, UncertaintyInferencer
-from mmdet_uncertainty.datasets.labels import read_labels
-from mmdet_uncertainty.engine import training
-from mmdet_uncertainty.engine.loading import load_detector, read_checkpoint
-from mmdet_uncertainty.engine.run_config import all_dicts
-from mmdet_uncertainty.shipped import find_config
+from mmdet_uncertainty import InputError, Predictor, UncertaintyInferencer, evaluate
+from mmdet_uncertainty.runs.checkpoints import read_checkpoint
+from mmdet_uncertainty.runs.detector import load_detector
 
 SHORT = ['--config', 'demo', '--iterations', 4]
 
@@ -26,34 +23,11 @@ def read(path):
     return json.loads(path.read_text())
 
 
-@pytest.fixture
-def own_run(run, tmp_path):
-    return shutil.copytree(run, tmp_path / 'run')
-
-
-@pytest.fixture
-def image(generated):
-    return generated / 'images/val/0001.jpg'
-
-
-def test_fit_learns_and_calibrates(run):
-    metrics = read(run / 'metrics.json')
-    assert metrics['AP'] > 50 and metrics['uncertainty']['calibrated']
-    assert metrics['comparison']['soft-NMS and voting']['AP'] == pytest.approx(
-        metrics['AP'], abs=0.01
-    )
-    assert metrics['uncertainty']['model']['box_coverage']['value'] > 0.7
-    assert (
-        Config.fromfile(run / 'config.py').model.test_cfg.nms.sigma_t == metrics['vote']['sigma_t']
-    )
-
-
 def test_every_interface_gives_the_same_numbers(run, image, cli, tmp_path):
     expected = [record for record in read(run / 'val_results.json') if record['image_id'] == 1]
     config, checkpoint = str(run / 'config.py'), str(run / 'model.pth')
     cli('predict', config, checkpoint, image, '--out', tmp_path)
     predicted = read(tmp_path / 'results.json')
-    assert [record.pop('file_name') for record in predicted] == ['0001.jpg'] * len(expected)
     assert predicted == expected
 
     stds = [record['bbox_std'] for record in expected]
@@ -61,6 +35,7 @@ def test_every_interface_gives_the_same_numbers(run, image, cli, tmp_path):
         init_detector(config, checkpoint, device='cpu'), str(image)
     ).pred_instances
     assert found.bbox_stds.tolist() == stds and found.coverage_level == 0.9
+    assert next(Predictor.from_run(run)(image)).stds.tolist() == stds
     output = UncertaintyInferencer(run, device='cpu')(
         str(image), out_dir=str(tmp_path), no_save_pred=False
     )
@@ -80,7 +55,8 @@ def test_every_interface_gives_the_same_numbers(run, image, cli, tmp_path):
         }
     )
     figures = Runner.from_cfg(cfg).test()
-    assert read(tmp_path / 't.bbox.json')[: len(expected)] == expected
+    tested = read(tmp_path / 't.bbox.json')[: len(expected)]
+    assert [record | dict(file_name='0001.jpg') for record in tested] == expected
     scores = json.loads(
         cli('evaluate', run / 'labels/val.json', tmp_path / 't.bbox.json', '--json')
     )
@@ -92,7 +68,7 @@ def test_every_interface_gives_the_same_numbers(run, image, cli, tmp_path):
 
 def test_predict_takes_the_hook_form(own_run, image, cli, tmp_path):
     cfg = Config.fromfile(own_run / 'config.py')
-    cfg.custom_hooks = [cfg.model.test_cfg.nms]
+    cfg.custom_hooks = [dict(type='VarVotingNMS', method='gaussian')]
     cfg.model.test_cfg.nms = dict(type='nms', iou_threshold=0.5)
     cfg.dump(own_run / 'config.py')
     cli('predict', own_run, image, '--out', tmp_path)
@@ -115,32 +91,9 @@ def test_predict_names_a_broken_image_and_does_the_rest(run, image, cli, tmp_pat
     assert 'sub/клетка 1.JPG' in {
         record['file_name'] for record in read(tmp_path / 'in/results.json')
     }
-    assert 'overwrite' in cli(
+    assert "`predict`'s own" in cli(
         'predict', run, tmp_path / 'in/pictures', '--out', tmp_path / 'in', fails=True
     )
-
-
-def test_a_calibration_is_refused_with_other_weights_or_votes(own_run, image, cli, tmp_path):
-    predict = ['predict', own_run, image, '--out', tmp_path]
-    cfg = Config.fromfile(own_run / 'config.py')
-    cfg.model.test_cfg.nms.sigma_t = 0.333
-    cfg.dump(own_run / 'config.py')
-    assert 'sigma_t' in cli(*predict, fails=True)
-    cli('calibrate', own_run, own_run / 'labels/calibrate.json', '--level', 0.8)
-    cli(*predict)
-    assert read(tmp_path / 'results.json')[0]['coverage_level'] == 0.8
-    assert 'at least 999' in cli(
-        'calibrate', own_run, own_run / 'labels/val.json', '--level', 0.999, fails=True
-    )
-
-    checkpoint = read_checkpoint(own_run / 'model.pth')
-    checkpoint['state_dict']['backbone.conv1.weight'] += 1e-3
-    torch.save(checkpoint, own_run / 'model.pth')
-    assert 'other weights' in cli(*predict, fails=True)
-    cli('calibrate', own_run, '--remove')
-    cli(*predict)
-    record = read(tmp_path / 'results.json')[0]
-    assert record['calibrated'] is False and 'bbox_outer' not in record
 
 
 def test_names_stay_text_in_pages_and_tables(own_run, generated, cli, tmp_path):
@@ -150,14 +103,15 @@ def test_names_stay_text_in_pages_and_tables(own_run, generated, cli, tmp_path):
     (images / '0001.jpg').rename(images / '@<b>.jpg')
     (tmp_path / 'l.json').write_text(json.dumps(labels))
     checkpoint = read_checkpoint(own_run / 'model.pth')
-    checkpoint['meta']['dataset_meta']['classes'][0] = name
-    torch.save(checkpoint, own_run / 'model.pth')
+    checkpoint.meta['dataset_meta']['classes'][0] = name
+    checkpoint.write(own_run / 'model.pth')
+    cli('predict', own_run, tmp_path / 'l.json', '--out', tmp_path, '--no-pictures')
 
     cli('audit', own_run, tmp_path / 'l.json', '--out', tmp_path)
     cli(
         'evaluate',
         tmp_path / 'l.json',
-        own_run / 'val_results.json',
+        tmp_path / 'results.json',
         '--report',
         tmp_path / 'report.html',
     )
@@ -173,62 +127,6 @@ def test_names_stay_text_in_pages_and_tables(own_run, generated, cli, tmp_path):
     }
 
 
-def test_retrofit_keeps_the_detector_and_matches_classes_by_name(run, generated, cli, tmp_path):
-    cfg, checkpoint = Config.fromfile(run / 'config.py'), read_checkpoint(run / 'model.pth')
-    cfg.model.bbox_head.loss_bbox = dict(type='GIoULoss', loss_weight=2.0)
-    cfg.model.test_cfg.nms = dict(type='nms', iou_threshold=0.6)
-    cfg.dump(tmp_path / 'stock.py')
-    stock = {
-        k: v
-        for k, v in checkpoint['state_dict'].items()
-        if 'variance' not in k and k != 'calibration'
-    }
-    torch.save(dict(checkpoint, state_dict=stock), tmp_path / 'stock.pth')
-    data = shutil.copytree(generated, tmp_path / 'data')
-    labels = read(data / 'train.json')
-    labels['categories'].reverse()
-    (data / 'train.json').write_text(json.dumps(labels))
-    command = [
-        'fit',
-        data,
-        '--config',
-        tmp_path / 'stock.py',
-        '--retrofit',
-        tmp_path / 'stock.pth',
-        '--iterations',
-        20,
-    ]
-
-    assert 'soft-NMS and voting' in cli(*command, '--work-dir', tmp_path / 'run')
-    weights, metrics = (
-        read_checkpoint(tmp_path / 'run/model.pth')['state_dict'],
-        read(tmp_path / 'run/metrics.json'),
-    )
-    assert all(torch.equal(weights[name], value) for name, value in stock.items())
-    assert metrics['AP'] > 50 and metrics['images'] == dict(train=160, tune=3, calibrate=4, val=6)
-    (data / 'train.json').write_text(json.dumps(labels).replace('"blue"', '"navy"'))
-    assert "'navy'" in cli(*command, '--work-dir', tmp_path / 'other', fails=True)
-
-
-def test_fit_resumes_and_never_overwrites_unasked(generated, cli, tmp_path, monkeypatch):
-    command, steps = ['fit', generated, '--work-dir', tmp_path, *SHORT], []
-
-    def fill_the_disk_at_step_three(hook, runner, by_epoch):
-        steps.append(runner.iter + 1)
-        if steps == [1, 2, 3]:
-            os.symlink('/dev/full', tmp_path / '.partial-resume.pth')
-        save(hook, runner, by_epoch)
-
-    save = training._Supervisor._save
-    monkeypatch.setattr(training, '_SAVE_EVERY', 0)
-    monkeypatch.setattr(training._Supervisor, '_save', fill_the_disk_at_step_three)
-    assert 'No space left' in cli(*command, fails=True)
-    assert 'other data or settings' in cli(*command, '--seed', 1, fails=True)
-    cli(*command)
-    assert steps == [1, 2, 3, 3, 4]
-    assert '--overwrite' in cli(*command, fails=True)
-
-
 class Payload:
     def __init__(self, path):
         self.path = path
@@ -239,7 +137,7 @@ class Payload:
 
 @pytest.mark.skipif(torch.__version__ < '2.6', reason='older torch has no allow-list')
 def test_a_checkpoint_that_carries_code_is_not_run(own_run, image, cli, tmp_path):
-    checkpoint, marker = read_checkpoint(own_run / 'model.pth'), tmp_path / 'ran'
+    checkpoint, marker = torch.load(own_run / 'model.pth'), tmp_path / 'ran'
     checkpoint['meta']['cfg'] = f'import os; os.mkdir({str(marker)!r})'
     torch.save(checkpoint, own_run / 'model.pth')
     UncertaintyInferencer(own_run, device='cpu')
@@ -261,6 +159,16 @@ def test_mistakes_get_one_clear_error(run, generated, image, cli, tmp_path):
         (['fit', tmp_path / 'gone', '--work-dir', tmp_path / 'new'], 'no folder'),
         ([*fit, '--config', 'nope'], 'no config nope'),
         ([*fit, '--cfg-options', 'model.test_cfg.nms.sigmat=1'], "Did you mean 'sigma_t'"),
+        ([*fit, '--cfg-options', 'model.test_cfg.score_tr=1'], "Did you mean 'score_thr'"),
+        (
+            [*fit, '--cfg-options', 'train_pipeline.2.prob=1'],
+            'train_pipeline.2.prob changes nothing',
+        ),
+        ([*fit, '--cfg-options', 'model.bbox_head.num_classes=9'], 'num_classes changes nothing'),
+        ([*fit, '--cfg-options', 'optim_wrapper.optimizer.lr=fast'], 'lr takes a number'),
+        ([*fit, '--cfg-options', 'train_dataloader.batch_size=2.5'], 'a whole number'),
+        ([*fit, '--batch-size', 0], '--batch-size is 0'),
+        ([*fit, '--device', 'cuda:99'], 'cuda:99'),
         (['predict', tmp_path, image, *out], 'not a run'),
         (['predict', run, tmp_path / 'gone.jpg', *out], 'gone.jpg'),
         (['predict', run, image, *out, '--confidence'], 'Only UnitBox'),
@@ -293,20 +201,88 @@ def test_bands_are_drawn_to_scale(run, image, cli, tmp_path):
     )
 
 
-@pytest.mark.parametrize('family', ['detr', 'cascade', 'yolox', 'ssd'])
-def test_fit_takes_a_stock_config(family, generated, cli, tmp_path):
-    """With its own data set wrappers, hooks and schedule."""
-    cfg = Config.fromfile(find_config(f'mmdet::{FAMILIES[family][0]}'))
-    cfg.model = dict(shrunk(cfg.model), data_preprocessor=cfg.model.data_preprocessor)
-    for node in all_dicts([cfg.train_dataloader, cfg.test_dataloader]):
-        small = dict(scale=(96, 96), scales=[(96, 96)], img_scale=(96, 96), crop_size=(64, 64))
-        small |= dict(batch_size=2, num_workers=0, persistent_workers=False)
-        node.update({key: value for key, value in small.items() if key in node})
-    cfg.dump(tmp_path / 'stock.py')
-    few = read_labels(generated / 'train.json').subset(range(10))
-    (tmp_path / 'few.json').write_text(few.as_json(image_dir=str(generated / 'images/train')))
-    command = ['fit', tmp_path / 'few.json', '--config', tmp_path / 'stock.py', '--iterations', 3]
-    cli(*command, '--work-dir', tmp_path / 'run')
-    cli('predict', tmp_path / 'run', generated / 'images/val/0001.jpg', '--out', tmp_path)
+def test_predict_never_draws_over_a_users_picture_or_reads_its_own(run, image, cli, tmp_path):
+    photos = tmp_path / 'photos'
+    (photos / 'pictures').mkdir(parents=True)
+    shutil.copy(image, photos / 'a.jpg'), shutil.copy(image, photos / 'pictures/a.jpg')
+    assert 'overwrite' in cli('predict', run, photos, '--out', photos, fails=True)
+    assert (photos / 'pictures/a.jpg').read_bytes() == image.read_bytes()
+    (photos / 'pictures/a.jpg').rename(photos / 'pictures/b.jpg')
+    for out in (photos, tmp_path / 'other'):
+        cli('predict', run, photos, '--out', out)
+        assert {r['file_name'] for r in read(out / 'results.json')} == {'a.jpg', 'pictures/b.jpg'}
+
+
+def test_images_of_one_name_keep_their_own_results(run, generated, cli, tmp_path):
+    paths = [tmp_path / name for name in ('a.jpg', 'a.png', 'b/a.jpg')]
+    (tmp_path / 'b').mkdir()
+    for number, path in enumerate(paths, 1):
+        Image.open(generated / f'images/val/000{number}.jpg').save(path)
+    cli('predict', run, *paths, '--out', tmp_path / 'out')
+    assert {r['file_name'] for r in read(tmp_path / 'out/results.json')} == {
+        'a.jpg',
+        'a.png',
+        'b/a.jpg',
+    }
+    output = UncertaintyInferencer(run)(
+        list(map(str, paths)), out_dir=str(tmp_path), no_save_pred=False
+    )
+    stored = [read(tmp_path / f'preds/{stem}.json') for stem in ('a', 'a-2', 'a-3')]
+    assert stored == output['predictions'] and len(list((tmp_path / 'vis').iterdir())) == 3
+
+
+def test_results_take_the_ids_of_the_labels_at_hand(run, generated, cli, tmp_path):
+    labels = read(generated / 'val.json')
+    for record, key in [(c, 'id') for c in labels['categories']] + [
+        (a, 'category_id') for a in labels['annotations']
+    ]:
+        record[key] = 3 - record[key]
+    (tmp_path / 'l.json').write_text(json.dumps(labels))
+    cli(
+        'predict',
+        run,
+        tmp_path / 'l.json',
+        '--images',
+        generated / 'images/val',
+        '--out',
+        tmp_path,
+        '--no-pictures',
+    )
     records = read(tmp_path / 'results.json')
-    assert records and all(min(r['bbox_std']) > 0 and r['category_id'] in (1, 2) for r in records)
+    assert {(r['category_name'], r['category_id']) for r in records} == {('red', 2), ('blue', 1)}
+    for results in (tmp_path / 'results.json', run / 'val_results.json'):
+        scores = json.loads(cli('evaluate', tmp_path / 'l.json', results, '--json'))
+        assert scores['AP'] == pytest.approx(read(run / 'metrics.json')['AP'])
+
+
+def test_detections(run, generated, image):
+    predictor, opened = Predictor.from_run(run, device='cpu'), []
+    stream = predictor(
+        opened.append(n) or source for n, source in enumerate([image, cv2.imread(str(image))])
+    )
+    first = next(stream)
+    assert opened == [0] and first.path == image and np.array_equal(next(stream).outer, first.outer)
+    assert len(list(predictor(generated / 'images/val'))) == 13
+    red = first[first.names == 'red']
+    assert 0 < len(red) < len(first) and red.inner.shape == (len(red), 4) and not red.labels.any()
+    pytest.importorskip('supervision')
+    theirs = first.to_supervision()[first.names == 'red']
+    assert np.array_equal(theirs.xyxy, red.boxes) and np.array_equal(theirs.data['stds'], red.stds)
+
+
+def test_what_536459a_stored_gives_its_numbers(shared, cli, tmp_path):
+    stored = shared / 'released/536459a'
+    cli('predict', stored / 'run', stored / 'images', '--out', tmp_path, '--no-pictures')
+    for ours, theirs in zip(
+        read(tmp_path / 'results.json'), read(stored / 'results.json'), strict=True
+    ):
+        assert all(ours[key] == pytest.approx(value, abs=0.02) for key, value in theirs.items())
+    labels = shared / 'cases/other-ids/labels.json'
+    cli('predict', stored / 'run', labels, '--out', tmp_path, '--no-pictures')
+    assert evaluate(labels, tmp_path / 'results.json').ap == pytest.approx(100)
+    same_name = shared / 'cases/same-name'
+    assert evaluate(same_name / 'labels.json', same_name / 'results.json').ap == pytest.approx(100)
+    copy = shutil.copytree(stored / 'run', tmp_path / 'run', copy_function=shutil.copyfile)
+    copy.chmod(0o755)
+    cli('calibrate', copy, '--remove')
+    assert not {'calibration', 'uncertainty'} & set(read(copy / 'metrics.json'))

@@ -1,3 +1,4 @@
+import json
 import runpy
 from pathlib import Path
 
@@ -12,15 +13,32 @@ from mmengine.config import Config
 from mmdet_uncertainty import InputError
 from mmdet_uncertainty.datasets.images import read_image
 from mmdet_uncertainty.engine.export import export_onnx
-from mmdet_uncertainty.engine.loading import load_detector, read_config
-from mmdet_uncertainty.engine.predicting import Predictor
-from mmdet_uncertainty.models.variance import all_candidates
+from mmdet_uncertainty.engine.inference import Inference
+from mmdet_uncertainty.models.pipeline import Pipeline
+from mmdet_uncertainty.runs.config import read_config
+from mmdet_uncertainty.runs.detector import load_detector
 
-onnxruntime = pytest.importorskip('onnxruntime')
-detect = runpy.run_path(Path(__file__).parents[2] / 'examples/onnx_detect.py')['detect']
+onnx = pytest.importorskip('onnx')
 
 
-def test_the_example_gives_torchs_detections(run, generated, cli, tmp_path):
+@pytest.fixture
+def onnxruntime():
+    return pytest.importorskip('onnxruntime', reason='onnxruntime has no build for this Python')
+
+
+def test_a_run_with_an_edge_head_is_exported_with_no_calibration(run, cli, tmp_path):
+    cli('export', run, '--out', tmp_path / 'model.onnx')
+    about = json.loads(onnx.load(tmp_path / 'model.onnx').metadata_props[0].value)
+    assert (
+        'unrefined' in cli.notes and about['calibration'] is None and about['format_version'] == 1
+    )
+
+
+def test_the_example_gives_torchs_detections(onnxruntime, plain_run, generated, cli, tmp_path):
+    run, detect = (
+        plain_run,
+        runpy.run_path(Path(__file__).parents[2] / 'examples/onnx_detect.py')['detect'],
+    )
     cli('export', run, '--out', tmp_path / 'model.onnx')
     session = onnxruntime.InferenceSession(tmp_path / 'model.onnx')
     model = load_detector(run / 'config.py', run / 'model.pth', 'cpu')
@@ -59,17 +77,16 @@ def exportable(cfg):
 @pytest.mark.parametrize(
     'family', ['retinanet', 'ssd', 'fcos_normed', 'atss', 'rtmdet', 'yolox', 'unitbox']
 )
-def test_each_dense_family_at_another_size(family, tmp_path):
+def test_each_dense_family_at_another_size(family, onnxruntime, tmp_path):
     if family == 'unitbox':
-        cfg = read_config('quickstart/unitbox', ['model.test_cfg.score_thr=0.01']).model
-        cfg.backbone.init_cfg = None
+        cfg = read_config('quickstart/unitbox').model
+        cfg.backbone.init_cfg, cfg.test_cfg.score_thr = None, 0.01
     else:
         cfg = config(family)
     model = exportable(cfg)
-    export_onnx(model, tmp_path / 'model.onnx', print)
+    export_onnx(model, tmp_path / 'model.onnx')
     image = np.random.default_rng(0).integers(256, size=(75, 190, 3), dtype=np.uint8)
-    with all_candidates(model):
-        found = Predictor(model).sample(image).pred_instances
+    found = Inference(model).sample(image, Pipeline()).pred_instances
     ours = np.column_stack([found.bboxes, found.scores, found.labels, found.bbox_stds])
     theirs = np.column_stack(
         onnxruntime.InferenceSession(tmp_path / 'model.onnx').run(None, dict(image=image))
@@ -81,4 +98,4 @@ def test_each_dense_family_at_another_size(family, tmp_path):
 
 def test_a_two_stage_detector_is_refused(tmp_path):
     with pytest.raises(InputError, match='FasterRCNN is neither'):
-        export_onnx(build(config('faster')), tmp_path / 'model.onnx', print)
+        export_onnx(build(config('faster')), tmp_path / 'model.onnx')

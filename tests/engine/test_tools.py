@@ -63,6 +63,56 @@ def test_train_resume_and_test_in_one_process_and_two(run, tmp_path):
     assert len(list((tmp_path / 'work').glob('*/shown/*.jpg'))) == 13
 
 
+def test_torchrun_makes_one_training_and_shares_out_predictions(run, few, generated, tmp_path):
+    two = sys.executable, '-m', 'torch.distributed.run', '--standalone', '--nproc-per-node', 2
+    two += '--local-addr', '127.0.0.1', '-m', 'mmdet_uncertainty.cli'
+    log = shell(
+        *two, 'fit', few, '--config', 'demo', '--iterations', 3, '--work-dir', tmp_path / 'run'
+    )
+    assert log.count('Wrote config.py') == 1
+    assert 'GPU number: 2' in next(tmp_path.glob('run/log/*/*[0-9].log')).read_text()
+    shell(*two, 'predict', run, run / 'labels/val.json', '--out', tmp_path)
+    ours, expected = (
+        json.loads(p.read_text()) for p in (tmp_path / 'results.json', run / 'val_results.json')
+    )
+    assert [r['image_id'] for r in ours] == [r['image_id'] for r in expected]
+    assert ours[-1]['bbox'] == pytest.approx(expected[-1]['bbox'], abs=0.01)
+    assert len(list(tmp_path.glob('pictures/*'))) == 13
+
+
+def test_an_edge_head_alone_trains_on_two_processes_and_tests_with_views(plain_run, tmp_path):
+    (tmp_path / 'config.py').write_text(
+        f'_base_ = {str(plain_run / "config.py")!r}\n'
+        f'load_from = {str(plain_run / "model.pth")!r}\n'
+        "model = dict(type='WithEdgeHead', detector=_base_.model.type)\n"
+        "train_cfg, custom_hooks = dict(max_iters=3), [dict(type='EMAHook')]\n"
+        "merge = dict(nms=dict(type='nms', iou_threshold=0.5), max_per_img=9)\n"
+        "tta_model = dict(type='DetTTAModel', tta_cfg=merge)\n"
+        "keys = ('img_id', 'ori_shape', 'img_shape', 'scale_factor', 'flip', 'flip_direction')\n"
+        "flips = [dict(type='RandomFlip', prob=p) for p in (0., 1.)]\n"
+        "views = [[_base_.resize], flips, [dict(type='PackDetInputs', meta_keys=keys)]]\n"
+        "tta_pipeline = [_base_.load, dict(type='TestTimeAug', transforms=views)]\n"
+    )
+    work = ['--work-dir', tmp_path]
+    assert 'loss_edges' in shell(
+        TOOLS / 'dist_train.sh',
+        tmp_path / 'config.py',
+        2,
+        *work,
+        '--cfg-options',
+        'default_hooks.logger.interval=1',
+    )
+    old, new = (
+        torch.load(p)['state_dict'] for p in (plain_run / 'model.pth', tmp_path / 'iter_3.pth')
+    )
+    assert all(
+        torch.allclose(new[name], value) for name, value in old.items() if name != 'calibration'
+    )
+    test = TOOLS / 'test.py', tmp_path / 'config.py', tmp_path / 'iter_3.pth', '--tta'
+    log = shell(sys.executable, *test, *work, '--cfg-options', 'custom_hooks=[]')
+    assert float(log.rpartition('coco/bbox_mAP: ')[2].split()[0]) > 0.5 and 'uncertainty/nll' in log
+
+
 def test_divergence_fails_and_leaves_the_last_good_checkpoint(run, tmp_path):
     options = ['optim_wrapper.optimizer.lr=1e30', 'default_hooks.checkpoint.interval=1']
     log = shell(
@@ -105,6 +155,19 @@ def test_importing_us_changes_nothing_for_a_stock_model(tmp_path):
 
 
 @pytest.mark.skipif(not shutil.which('mmdet-uncertainty', path=BIN), reason='not installed')
-def test_the_command_starts_without_torch():
+def test_the_command_starts_without_torch(run):
     log = shell(sys.executable, '-X', 'importtime', BIN / 'mmdet-uncertainty', 'config')
     assert 'quickstart/unitbox' in log and 'torch' not in log
+    scoring = 'evaluate', run / 'labels/val.json', run / 'val_results.json'
+    log = shell(sys.executable, '-X', 'importtime', BIN / 'mmdet-uncertainty', *scoring)
+    assert 'AP50' in log and ' torch' not in log
+
+
+@pytest.mark.skipif(not shutil.which('mmdet-uncertainty', path=BIN), reason='not installed')
+def test_a_users_module_can_import_us_under_our_command(run, image, tmp_path, monkeypatch):
+    (tmp_path / 'mine.py').write_text('from mmdet_uncertainty import register_head; print("here")')
+    config = f"_base_ = {str(run / 'config.py')!r}\ncustom_imports = dict(imports=['mine'])"
+    (tmp_path / 'config.py').write_text(config)
+    monkeypatch.setenv('PYTHONPATH', str(tmp_path))
+    files = tmp_path / 'config.py', run / 'model.pth'
+    assert 'here' in shell('mmdet-uncertainty', 'predict', *files, image, '--out', tmp_path)

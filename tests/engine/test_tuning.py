@@ -1,13 +1,10 @@
-from pathlib import Path
-
 import pytest
 import torch
 from mmengine.structures import InstanceData
 
-from mmdet_uncertainty.datasets.folder import LabelledImages
 from mmdet_uncertainty.datasets.labels import Labels
-from mmdet_uncertainty.engine.tuning import tune_spread, tune_vote
-from mmdet_uncertainty.models.variance import VoteSettings
+from mmdet_uncertainty.engine.tuning import tune_spread
+from mmdet_uncertainty.models.suppression import VoteSettings
 
 BOX, IMAGES = torch.tensor([100.0, 100, 200, 200]), 80
 HARD = VoteSettings(method='hard', sigma_t=0.01)
@@ -16,19 +13,13 @@ HARD = VoteSettings(method='hard', sigma_t=0.01)
 def labelled():
     label = dict(category_id=1, bbox=[100, 100, 100, 100], area=1e4, iscrowd=0)
     annotations = [dict(label, image_id=n) for n in range(IMAGES)]
-    labels = Labels([dict(id=n) for n in range(IMAGES)], [dict(id=1, name='a')], annotations)
-    return LabelledImages(labels, Path(), Path())
+    return Labels([dict(id=n) for n in range(IMAGES)], [dict(id=1, name='a')], annotations)
 
 
 def candidates(errors, stds):
     """Twelve in each image, the best-scoring first."""
     shared = dict(scores=torch.linspace(0.9, 0.8, 12), labels=torch.zeros(12).long())
     return [InstanceData(bboxes=BOX + e, bbox_stds=s, **shared) for e, s in zip(errors, stds)]
-
-
-def test_independent_errors_call_for_a_wide_vote():
-    errors = 7 * torch.randn(IMAGES, 12, 4)
-    assert tune_vote(HARD, labelled(), candidates(errors, 0 * errors + 7)).sigma_t == 0.1
 
 
 @pytest.mark.parametrize('sigma_knows', [False, True])

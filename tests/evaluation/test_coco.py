@@ -10,9 +10,10 @@ from scipy import stats
 from mmdet_uncertainty.datasets.labels import Labels
 from mmdet_uncertainty.datasets.results import from_records
 from mmdet_uncertainty.evaluation.audit import audit_labels
+from mmdet_uncertainty.evaluation.average_precision import AveragePrecision
+from mmdet_uncertainty.evaluation.controls import size_only_stds
 from mmdet_uncertainty.evaluation.matching import pair_up
-from mmdet_uncertainty.evaluation.precision import AveragePrecision
-from mmdet_uncertainty.evaluation.scores import gaussian_crps, gaussian_nll, size_only_stds
+from mmdet_uncertainty.evaluation.scores import gaussian_crps, gaussian_nll
 from mmdet_uncertainty.evaluation.summary import summarise
 
 
@@ -62,7 +63,7 @@ def test_precision_and_matches_are_pycocotools(seed, images, copies):
         if label and not ignored
     }
     pairs = pair_up(labels, detections(labels, results))
-    assert set(zip(pairs.annotation_of, pairs.found.boxes[:, 0])) == expected
+    assert set(zip(pairs.annotation_of, pairs.results.boxes[:, 0])) == expected
 
 
 def test_an_image_weight_of_zero_removes_the_image():
@@ -88,9 +89,9 @@ def test_scores_agree_with_independent_libraries():
     found = detections(labels, results)
     pairs, scores = pair_up(labels, found), summarise(labels, found)['uncertainty']
     model = {name: score['value'] for name, score in scores['model'].items()}
-    normal = pairs.truths, pairs.found.boxes, pairs.stds
-    assert model['crps'] == pytest.approx(scoringrules.crps_normal(*normal, backend='numpy').mean())
-    assert model['nll'] == pytest.approx(scoringrules.logs_normal(*normal, backend='numpy').mean())
+    normal = pairs.truths, pairs.results.boxes, pairs.stds
+    assert model['crps'] == pytest.approx(scoringrules.crps_normal(*normal).mean())
+    assert model['nll'] == pytest.approx(scoringrules.logs_normal(*normal).mean())
     errors, stds = np.abs(pairs.errors).ravel(), pairs.stds.ravel()
     assert model['rank_correlation'] == pytest.approx(stats.spearmanr(stds, errors)[0])
 
@@ -111,6 +112,24 @@ def test_the_baseline_finds_a_law_of_size():
     sides = rng.uniform(10, 300, (5000, 4))
     stds = 0.3 * sides**0.6
     np.testing.assert_allclose(size_only_stds(rng.normal(0, stds), sides), stds, rtol=0.05)
+
+
+def test_the_second_control_learns_from_score_and_border_and_nothing_else():
+    labels, results = scene(0, images=400, copies=1, noise=1e-9, crowds=0)
+    rng = np.random.default_rng(0)
+    for image in labels.images:
+        image.update(width=800, height=800)
+    for record in results:
+        x, y, width, height = record['bbox']
+        stds = 0.05 * np.array([width, height] * 2) * np.exp(-3 * (record['score'] - 0.3))
+        stds[:2] *= 1 - 3 * (0.3 - np.clip([x / width, y / height], 0, 0.3))
+        x1, y1, x2, y2 = rng.normal([x, y, x + width, y + height], stds)
+        record.update(bbox=[x1, y1, x2 - x1, y2 - y1], bbox_std=list(stds))
+    scores = summarise(labels, detections(labels, results))['uncertainty']
+    true, size, control = (
+        scores[n]['nll']['value'] for n in ('model', 'size_only', 'score_size_border')
+    )
+    assert control == pytest.approx(true, abs=0.03) and size > true + 0.2
 
 
 def test_no_results_and_no_labels():

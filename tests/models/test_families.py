@@ -18,7 +18,8 @@ from detectors import (
 from mmengine.model import revert_sync_batchnorm
 
 from mmdet_uncertainty.engine.bfloat16 import bfloat16_layers
-from mmdet_uncertainty.models.variance import all_candidates, final_head, voting_owners
+from mmdet_uncertainty.models.box_stage import box_stage, switch_voting_on, variance_head
+from mmdet_uncertainty.models.pipeline import Pipeline
 
 
 @pytest.fixture(scope='module', params=FAMILIES)
@@ -66,6 +67,24 @@ def test_beside_leaves_the_stock_detector_exactly_as_it_is(family):
         assert all(torch.equal(value, found.get(name)) for name, value in expected.items())
 
 
+@pytest.mark.parametrize('where', [0, 0.5])
+def test_hard_suppression_without_the_vote_returns_stocks_detections(family, where):
+    """Also at a threshold among the scores, below which centerness takes some that passed it."""
+    stock = build(config(family, swapped=False))
+    ours = build(config(family, votes=False, objective='beside'))
+    stages = box_stage(stock), box_stage(ours)
+    if not variance_head(ours).has_nms:
+        pytest.skip('it has no NMS')
+    switch_voting_on(ours, vote=False)
+    scores = predict(stock)[0].scores
+    for stage in stages if where else ():
+        stage.test_cfg.score_thr = 1.01 * scores.quantile(where).item()
+    for expected, detections in zip(predict(stock), predict(ours)):
+        assert torch.equal(detections.scores, expected.scores)
+        if len(expected.scores.unique()) == len(expected):  # mmcv orders equal scores its own way
+            assert torch.equal(detections.bboxes, expected.bboxes)
+
+
 def test_stds_are_in_the_pixels_of_their_boxes(swapped):
     for plain, rescaled in zip(predict(swapped, rescale=False), predict(swapped)):
         scale = torch.tensor([2.0, 1.25, 2.0, 1.25])
@@ -80,19 +99,19 @@ def test_stds_are_in_the_pixels_of_their_boxes(swapped):
 
 def test_each_std_comes_from_the_same_place_as_its_box(swapped, monkeypatch):
     """Autograd shows which features σ reads. Changing just those must move that very box."""
-    head, seen = final_head(voting_owners(swapped)[0]), []
+    head, seen = variance_head(swapped), []
     take_features = head.take_features
 
     def as_leaves():
         seen[:] = [(layer, x.detach().requires_grad_()) for layer, x in take_features()]
         return seen
 
-    with monkeypatch.context() as patch, all_candidates(swapped):
+    with monkeypatch.context() as patch:
         patch.setattr(head, 'take_features', as_leaves)
         patch.setattr(
             torch.Tensor, 'detach', lambda x: x if any(x is y for _, y in seen) else x.data
         )
-        found = swapped.eval().predict(*batch(), rescale=False)[1].pred_instances
+        found = swapped.eval().predict(*batch(), False, Pipeline())[1].pred_instances
     sides = found.bboxes[:, 2:] - found.bboxes[:, :2]
     free_to_move = ((sides > 1) & (sides < 100)).any(dim=1).nonzero()[:, 0]
     index = free_to_move[sides[free_to_move].amin(1).argsort()[len(free_to_move) * 4 // 5]]
@@ -118,8 +137,7 @@ def test_each_std_comes_from_the_same_place_as_its_box(swapped, monkeypatch):
             }
             calls = iter(lambda: 0, None)
         hooks = [layer.register_forward_pre_hook(disturb) for layer in layers]
-        with all_candidates(swapped):
-            boxes = predict(swapped, rescale=False)[1].bboxes
+        boxes = predict(swapped, rescale=False, pipeline=Pipeline())[1].bboxes
         for hook in hooks:
             hook.remove()
         return torch.isclose(boxes, found.bboxes[index], rtol=1e-6, atol=0).all(dim=1).any()

@@ -10,7 +10,7 @@ from mmengine.runner import load_state_dict
 from mmengine.structures import InstanceData
 
 from mmdet_uncertainty import InputError, KLLoss, VarVotingNMS, register_head
-from mmdet_uncertainty.models.variance import VoteSettings
+from mmdet_uncertainty.models.suppression import VoteSettings, vote_settings
 from mmdet_uncertainty.shipped import find_config, shipped_configs
 
 
@@ -137,8 +137,8 @@ def test_options():
     with pytest.raises(InputError, match="Did you mean 'sigma_t'"):
         VarVotingNMS(sigmat=0.1)
     nms = dict(type='VarVotingNMS', iou_threshold=0.6, split_thr=10)
-    settings = VoteSettings.from_test_cfg(dict(nms=nms, score_thr=0.07, max_per_img=9))
-    assert settings == VoteSettings('gaussian', 0.6, min_score=0.07, max_num=9)
+    settings = vote_settings(dict(nms=nms, score_thr=0.07, max_per_img=9))
+    assert settings == VoteSettings('gaussian', 0.6, max_num=9, score_thr=0.07, voter_thr=0.07)
 
 
 def test_the_vote_weighs_sigma_relative_to_size():
@@ -148,7 +148,7 @@ def test_the_vote_weighs_sigma_relative_to_size():
     found = InstanceData(
         bboxes=boxes, bbox_stds=stds, scores=torch.tensor([0.9, 0.8]), labels=torch.zeros(2).long()
     )
-    voted = VoteSettings(sigma_t=1e9, spread_weight=2).vote([found])[0]
+    voted = VoteSettings(sigma_t=1e9, spread_weight=2)([found])[0]
     assert voted.bboxes[0, 2].item() == pytest.approx(90)
     # The other box, at an IoU of 0.8, disagrees by 20 px on x2 alone.
     spread_squared = 0.8**8 * 20**2 / (1 + 0.8**8)

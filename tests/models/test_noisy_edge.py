@@ -4,7 +4,7 @@ import pytest
 import torch
 from detectors import FAMILIES, build, config, sample, total_loss
 
-from mmdet_uncertainty.engine.run_config import all_dicts
+from mmdet_uncertainty.config_tree import all_dicts
 
 SIZE, BOX, STEPS = (96, 96), [20.0, 16, 68, 64], 70
 NARROW = {256: 32, 1024: 64, 2048: 64}

@@ -4,6 +4,7 @@ A run with objective 'beside' trains the stock detector bit for bit, so it gives
 """
 
 import dataclasses
+import itertools
 import json
 import pickle
 from collections import defaultdict
@@ -15,12 +16,14 @@ import numpy as np
 import torch
 
 from mmdet_uncertainty.datasets.folder import open_labelled_images
-from mmdet_uncertainty.engine.loading import load_detector, model_files
-from mmdet_uncertainty.engine.tuning import cache_candidates, precision_after, tune_vote
-from mmdet_uncertainty.evaluation.precision import resampled_weights
-from mmdet_uncertainty.models.variance import VoteSettings
+from mmdet_uncertainty.datasets.labels import Labels
+from mmdet_uncertainty.engine.inference import as_results
+from mmdet_uncertainty.engine.tuning import candidates_of
+from mmdet_uncertainty.evaluation.average_precision import AveragePrecision, resampled_weights
+from mmdet_uncertainty.models.pipeline import Batch, Pipeline
+from mmdet_uncertainty.models.suppression import VoteSettings
 from mmdet_uncertainty.ops import edge_sides
-from mmdet_uncertainty.ops.voting_terms import NO_VOTE
+from mmdet_uncertainty.runs.detector import load_detector
 
 # Data, detector, config, seeds. A dense head's default objective is 'beside'.
 STUDIES = (
@@ -29,28 +32,45 @@ STUDIES = (
     ('bccd', 'gfl', 'quickstart/gfl', (0,)),
     ('wider_face', 'fcos', common.CONFIGS / 'fcos_faces.py', (0,)),
 )
-SOFT = VoteSettings(min_score=0.05, max_num=100)
+SOFT = VoteSettings(max_num=100, score_thr=0.05, voter_thr=0.05)
 HARD = dataclasses.replace(SOFT, method='hard')
-PLAIN = dataclasses.replace(HARD, sigma_t=NO_VOTE)
+PLAIN = dataclasses.replace(HARD, vote=False)
 CONTROLS = ('control: equal variances', 'control: score alone')
 DRAWS = 300
 
 
-def split(run: Path, name: str, min_size: float = 0) -> tuple[Any, list[Any]]:
+def split(run: Path, name: str, min_size: float = 0) -> tuple[Labels, Batch]:
     """One of a run's splits, and the model's candidates on it."""
-    data, cache = open_labelled_images(run / f'labels/{name}.json'), run / f'{name}_candidates.pkl'
-    if not cache.exists():
-        cache.write_bytes(pickle.dumps(cache_candidates(load_detector(*model_files([run])), data)))
-    return data.with_labels(data.labels.ignoring_smaller_than(min_size)), pickle.loads(
-        cache.read_bytes()
+    labels, cache = (
+        open_labelled_images(run / f'labels/{name}.json'),
+        run / f'{name}_candidates.pkl',
     )
+    if not cache.exists():
+        cache.write_bytes(pickle.dumps(candidates_of(load_detector(run, calibrated=False), labels)))
+    return labels.ignoring_smaller_than(min_size), pickle.loads(cache.read_bytes())
 
 
-def without_sigma(data: Any, candidates: list[Any]) -> tuple[Any, list[Any]]:
-    blind = [found.clone() for found in candidates]
-    for found in blind:
-        found.bbox_stds = edge_sides(found.bboxes)
-    return data, blind
+def precision_after(settings: VoteSettings, labels: Labels, candidates: Batch) -> AveragePrecision:
+    return AveragePrecision(labels, as_results(labels, Pipeline(settings)(candidates)))
+
+
+def tune_vote(
+    start: VoteSettings,
+    labels: Labels,
+    candidates: Batch,
+    by_score: tuple[bool, ...] = (False, True),
+) -> VoteSettings:
+    """With the ``sigma_t`` and ``weight_by_score`` of the best AP."""
+    grid = itertools.product((0.01, 0.02, 0.05, 0.1), by_score)
+    choices = [start, *(dataclasses.replace(start, sigma_t=t, weight_by_score=w) for t, w in grid)]
+    return max(choices, key=lambda c: precision_after(c, labels, candidates).by_threshold().mean())
+
+
+def without_sigma(labels: Labels, candidates: Batch) -> tuple[Labels, Batch]:
+    blind = [image.clone() for image in candidates]
+    for image in blind:
+        image.bbox_stds = edge_sides(image.bboxes)
+    return labels, blind
 
 
 def rows_of(stock: Path, swapped: Path, min_size: float) -> dict[str, Any]:
@@ -60,14 +80,14 @@ def rows_of(stock: Path, swapped: Path, min_size: float) -> dict[str, Any]:
         split(swapped, 'val', min_size),
         split(swapped, 'tune'),
     )
-    soft = dataclasses.replace(SOFT, sigma_t=NO_VOTE)
+    soft = dataclasses.replace(SOFT, vote=False)
     rows = {
         'stock': precision_after(PLAIN, *stock_val),
         'stock, soft-NMS': precision_after(soft, *stock_val),
         'KL loss': precision_after(PLAIN, *val),
         'KL loss, voting': precision_after(HARD, *val),
         'KL loss, soft-NMS, voting': precision_after(SOFT, *val),
-        'our best': precision_after(tune_vote(SOFT, *tune), *val),
+        'tuned vote': precision_after(tune_vote(SOFT, *tune), *val),
     }
     for name, by_score in zip(CONTROLS, (False, True)):
         start = dataclasses.replace(SOFT, weight_by_score=by_score)
@@ -81,8 +101,8 @@ def study(
 ) -> dict[str, Any]:
     samples, correlations = defaultdict(list), []
     for seed in seeds:
-        options = [args.data / data, '--config', config, '--seed', seed]
-        stock = swapped = common.fit(args.work_dir / f'{data}_{detector}_{seed}', *options)
+        options = [args.data / data, '--config', config, '--seed', seed, '--no-edge-head']
+        stock = swapped = common.fit(args.work_dir / f'plain_{data}_{detector}_{seed}', *options)
         if detector == 'faster-rcnn':
             beside = '--cfg-options', 'model.roi_head.bbox_head.loss_bbox.objective=beside'
             stock = common.fit(Path(f'{swapped}_beside'), *options, *beside)
@@ -114,8 +134,8 @@ def study(
     }
     control = max(CONTROLS, key=lambda name: rows[name]['AP'])
     margins = {
-        'stock, soft-NMS': gain('our best', 'stock, soft-NMS'),
-        'the better control': gain('our best', control),
+        'stock, soft-NMS': gain('tuned vote', 'stock, soft-NMS'),
+        'the better control': gain('tuned vote', control),
     }
     return dict(rows=rows, best_over=margins, rank_correlation=np.mean(correlations))
 
@@ -134,7 +154,7 @@ def main() -> None:
                 [name, f'{row["AP"]:.1f}{spread}', f'{row["AP75"]:.1f}', f'{row["AP90"]:.1f}', gain]
             )
         table += [
-            [f'*our best over {name}*', '', '', '', interval(*gain)]
+            [f'*tuned vote over {name}*', '', '', '', interval(*gain)]
             for name, gain in result['best_over'].items()
         ]
         table.append(

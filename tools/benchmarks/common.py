@@ -71,7 +71,8 @@ def publish(name: str, figures: Any, header: Sequence[str], rows: Iterable[Seque
     setting = dict(cpu=cpu and cpu[1], threads=torch.get_num_threads(), torch=torch.__version__)
     setting['gpu'] = torch.cuda.get_device_name() if torch.cuda.is_available() else None
     rounded = json.loads(json.dumps(figures), parse_float=lambda text: float(f'{float(text):.5g}'))
-    write_json(ROOT / f'docs/results/{name}.json', dict(setting, figures=rounded), indent=1)
+    if figures is not None:
+        write_json(ROOT / f'docs/results/{name}.json', dict(setting, figures=rounded), indent=1)
 
     lines = (header, ['---'] * len(header), *rows)
     table = ''.join(f'| {" | ".join(map(str, line))} |\n' for line in lines)
@@ -80,11 +81,3 @@ def publish(name: str, figures: Any, header: Sequence[str], rows: Iterable[Seque
     for page in (ROOT / 'docs').glob('*.md'):
         if len(parts := page.read_text().split(mark)) == 3:
             write_text(page, mark.join([parts[0], f'\n{table}\n', parts[2]]))
-
-
-def training_minutes(log_dir: Path) -> float:
-    """From the step times that mmengine logged under ``log_dir``."""
-    paths = log_dir.glob('*/vis_data/scalars.json')
-    lines = [json.loads(line) for path in paths for line in path.read_text().splitlines()]
-    steps = [line for line in lines if 'loss' in line]
-    return statistics.mean(s['time'] for s in steps) * max(s['step'] for s in steps) / 60

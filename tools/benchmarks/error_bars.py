@@ -1,7 +1,6 @@
-"""Are the error bars true? Coverage and width, known noise, occlusion and blur, and the audit."""
+"""Are the error bars true? Known noise, occlusion and blur, and the audit."""
 
 import csv
-import json
 from pathlib import Path
 from typing import Any
 
@@ -12,41 +11,20 @@ from scipy import stats
 from torchvision.ops import box_iou
 
 from mmdet_uncertainty.calibration import fit_calibration
-from mmdet_uncertainty.datasets.folder import open_labelled_images
+from mmdet_uncertainty.datasets.folder import open_labelled_images, read_labels
 from mmdet_uncertainty.datasets.generated import generate_folder
-from mmdet_uncertainty.datasets.labels import corners, read_labels
+from mmdet_uncertainty.datasets.records import corners
 from mmdet_uncertainty.datasets.results import read_results
-from mmdet_uncertainty.engine.loading import load_detector, model_files
-from mmdet_uncertainty.engine.predicting import Predictor, as_detections
+from mmdet_uncertainty.engine.inference import Inference, as_results
 from mmdet_uncertainty.evaluation.audit import EDGES
 from mmdet_uncertainty.evaluation.matching import Pairs, pair_up
 from mmdet_uncertainty.files import write_text
-
-
-def coverage(runs: dict[str, Path]) -> None:
-    figures, rows = {}, []
-    for title, run in runs.items():
-        scores = json.loads((run / 'metrics.json').read_text())['uncertainty']
-        figures[title] = {key: scores[key] for key in ('matches', 'model', 'size_only')}
-        ours, base = ({k: v['value'] for k, v in scores[n].items()} for n in ('model', 'size_only'))
-        narrower = 1 - ours['width_at_equal_coverage'] / base['width_at_equal_coverage']
-        covered = '{value:.1%} ({low:.1%}, {high:.1%})'.format(**scores['model']['box_coverage'])
-        both = (f'{ours[key]:.2f} / {base[key]:.2f}' for key in ('nll', 'rank_correlation'))
-        rows.append((title, scores['matches'], covered, f'{narrower:.0%}', *both))
-    header = (
-        '',
-        'matches',
-        '90% boxes cover',
-        'narrower than size only',
-        'NLL / size only',
-        'rank correlation / size only',
-    )
-    common.publish('coverage', figures, header, rows)
+from mmdet_uncertainty.runs.detector import load_detector
 
 
 def conformal_coverage(pairs: Pairs, images: int) -> float:
     """The mean over 200 random halves, by image, of the coverage on the other half."""
-    rng, found, covered = np.random.default_rng(0), pairs.found, []
+    rng, found, covered = np.random.default_rng(0), pairs.results, []
     raw = [torch.from_numpy(array) for array in (found.boxes, found.raw_stds, found.category_of)]
     for _ in range(200):
         seen = (rng.permutation(images) < images // 2)[found.image_of]
@@ -61,11 +39,9 @@ def conformal_coverage(pairs: Pairs, images: int) -> float:
 def known_noise(run: Path, folder: Path) -> None:
     generate_folder(folder, train=0, val=600, seed=1)
     data = open_labelled_images(folder / 'val.json')
-    found = as_detections(data, Predictor(load_detector(*model_files([run]))).each_image(data))
-    pairs = pair_up(data.labels, found)
-    kinds = np.array(
-        [data.labels.annotations[index]['edge_kinds'] for index in pairs.annotation_of]
-    )
+    found = as_results(data, Inference(load_detector(run)).each_image(data))
+    pairs = pair_up(data, found)
+    kinds = np.array([data.annotations[index]['edge_kinds'] for index in pairs.annotation_of])
 
     def spread(values: np.ndarray, kind: str) -> list[float]:
         chosen = (kinds == kind) | (kind == 'all')
@@ -78,7 +54,7 @@ def known_noise(run: Path, folder: Path) -> None:
     rows = [
         (kind, *map('{:.2f} / {:.2f}'.format, *values.values())) for kind, values in figures.items()
     ]
-    figures['mean coverage'] = conformal_coverage(pairs, len(data.labels.images))
+    figures['mean coverage'] = conformal_coverage(pairs, len(data.images))
     rows.append((f'90% boxes cover {figures["mean coverage"]:.2%}', '', '', '', ''))
     common.publish('known-noise', figures, ('σ / error, px', *EDGES), rows)
 
@@ -105,15 +81,15 @@ def by_grade(run: Path) -> None:
 def audit(source: Path, work: Path) -> None:
     """One edge of 5% of the labels moves by a fifth of its side, before training."""
     data, rng = open_labelled_images(source), np.random.default_rng(0)
-    records = data.labels.annotations
+    records = data.annotations
     moved = rng.permutation(len(records)) < 0.05 * len(records)
-    for number, (record, box) in enumerate(zip(records, data.labels.boxes)):
+    for number, (record, box) in enumerate(zip(records, data.boxes)):
         edge, sign = rng.integers(4), rng.choice((-1, 1))
         box[edge] += moved[number] * sign * 0.2 * record['bbox'][2 + edge % 2]
         record['bbox'] = [*box[:2], *(box[2:] - box[:2])]
     labels = work / 'moved.json'
-    write_text(labels, data.labels.as_json(image_dir=str(data.image_dir)))
-    run = common.fit(work / 'run', labels, '--iterations', 400)
+    write_text(labels, data.as_json(image_dir=str(data.image_dir)))
+    run = common.fit(work / 'run', labels, '--iterations', 400, '--no-edge-head')
     common.command('mmdet-uncertainty', 'audit', run, labels, '--out', work)
 
     with (work / 'audit.csv').open() as file:
@@ -141,19 +117,9 @@ def audit(source: Path, work: Path) -> None:
 def main() -> None:
     args = common.parser(__doc__).parse_args()
     work = args.work_dir
-    faces = common.fit(
-        work / 'wider_face_unitbox_0', args.data / 'wider_face', '--config', 'quickstart/unitbox'
-    )
-    cells, demo = common.fit(work / 'bccd_gfl_0', args.data / 'bccd'), common.fit(work / 'demo')
-    coverage(
-        {
-            'bccd, quickstart/gfl': cells,
-            'wider_face, quickstart/unitbox': faces,
-            'generated, quickstart/demo': demo,
-        }
-    )
-    known_noise(demo, work / 'generated')
-    by_grade(faces)
+    known_noise(common.fit(work / 'demo'), work / 'generated')
+    faces = args.data / 'wider_face', '--config', 'quickstart/unitbox', '--no-edge-head'
+    by_grade(common.fit(work / 'plain_wider_face_unitbox_0', *faces))
     audit(args.data / 'bccd/train.json', work / 'audit')
 
 

@@ -7,10 +7,11 @@ from typing import Any
 import common
 
 from mmdet_uncertainty.datasets.folder import open_labelled_images
-from mmdet_uncertainty.engine.loading import load_detector
-from mmdet_uncertainty.engine.predicting import Predictor, as_detections
-from mmdet_uncertainty.evaluation.precision import AveragePrecision
+from mmdet_uncertainty.datasets.identity import split, with_marks
+from mmdet_uncertainty.engine.inference import Inference, as_results
+from mmdet_uncertainty.evaluation.average_precision import AveragePrecision
 from mmdet_uncertainty.files import write_text
+from mmdet_uncertainty.runs.detector import load_detector
 from mmdet_uncertainty.visualization.plots import line_chart
 
 CONFIG = common.CONFIGS / 'unitbox_small.py'
@@ -24,15 +25,15 @@ def precision(
 ) -> Any:
     model = load_detector(CONFIG, checkpoint)
     model.cfg.test_dataloader.dataset.pipeline[1].scale_factor = scale
-    found = as_detections(data, Predictor(model, fast=True).each_image(data))
-    return AveragePrecision(data.labels.ignoring_smaller_than(min_size), found).summary()
+    results = as_results(data, Inference(model, fast=True).each_image(data))
+    return AveragePrecision(data.ignoring_smaller_than(min_size), results).summary()
 
 
 def main() -> None:
     args = common.parser(__doc__).parse_args()
     folder, work = args.data / 'wider_face', args.work_dir.resolve() / 'iou_against_l2'
     train, val = (open_labelled_images(folder / f'{name}.json') for name in ('train', 'val'))
-    held_out, rest = train.labels.split(80)
+    held_out, rest = split(with_marks(train), 80)
     write_text(work / 'train.json', rest.as_json())
 
     @functools.cache
@@ -51,11 +52,9 @@ def main() -> None:
 
     figures, last = {}, f'iter_{STEPS[-1]}.pth'
     for name, loss in LOSSES.items():
-        tuning = {
-            r: precision(trained(*loss, r) / last, train.with_labels(held_out))['AP'] for r in RATES
-        }
+        tuning = {r: precision(trained(*loss, r) / last, held_out)['AP'] for r in RATES}
         rate = max(tuning, key=tuning.__getitem__)
-        run, some = trained(*loss, rate), val.with_labels(val.labels.split(80)[0])
+        run, some = trained(*loss, rate), split(with_marks(val), 80)[0]
         figures[name] = dict(
             held_out_by_rate=tuning,
             rate=rate,

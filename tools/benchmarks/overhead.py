@@ -17,12 +17,12 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 from torch.profiler import profile
 
+from mmdet_uncertainty.config_tree import final_head_cfg, final_test_cfg
 from mmdet_uncertainty.datasets.labels import Labels
 from mmdet_uncertainty.datasets.results import from_records
-from mmdet_uncertainty.engine.loading import load_detector, model_files
-from mmdet_uncertainty.engine.run_config import final_head_cfg, final_test_cfg
 from mmdet_uncertainty.evaluation.matching import pair_up
 from mmdet_uncertainty.evaluation.scores import score_uncertainty
+from mmdet_uncertainty.runs.detector import load_detector
 
 
 def peak_bytes(call: Any) -> int:
@@ -34,7 +34,7 @@ def peak_bytes(call: Any) -> int:
 
 def whole_model(run: Path, stock_loss: dict[str, Any]) -> dict[str, float]:
     """Ours over stock, with the same trained weights on the same real batches."""
-    ours = load_detector(*model_files([run]), 'cpu')
+    ours = load_detector(run, device='cpu')
     cfg = ours.cfg
     final_head_cfg(cfg.model).loss_bbox = stock_loss
     final_test_cfg(cfg.model).nms = dict(type='nms', iou_threshold=0.5)
@@ -92,7 +92,7 @@ def scoring(images: int = 5000) -> dict[str, float]:
     )
 
     def ours() -> None:
-        score_uncertainty(labels, pair_up(labels, from_records(results, labels, Path())))
+        score_uncertainty(labels, pair_up(labels, from_records(results, labels)))
 
     def peer() -> None:
         with contextlib.redirect_stdout(io.StringIO()):
@@ -114,10 +114,17 @@ def main() -> None:
     data, small = args.data / 'bccd', common.CONFIGS / 'faster-rcnn_small.py'
     figures = {
         'GFL R18': whole_model(
-            common.fit(args.work_dir / 'bccd_gfl_0', data), dict(type='GIoULoss')
+            common.fit(args.work_dir / 'plain_bccd_gfl_0', data, '--no-edge-head'),
+            dict(type='GIoULoss'),
         ),
         'Faster R-CNN R18': whole_model(
-            common.fit(args.work_dir / 'bccd_faster-rcnn_0', data, '--config', small),
+            common.fit(
+                args.work_dir / 'plain_bccd_faster-rcnn_0',
+                data,
+                '--config',
+                small,
+                '--no-edge-head',
+            ),
             dict(type='L1Loss'),
         ),
     }

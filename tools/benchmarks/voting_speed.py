@@ -19,8 +19,8 @@ from torch import Tensor
 
 from mmdet_uncertainty import ops
 from mmdet_uncertainty.datasets.folder import open_labelled_images
-from mmdet_uncertainty.engine.loading import load_detector, model_files
-from mmdet_uncertainty.engine.tuning import cache_candidates
+from mmdet_uncertainty.engine.tuning import candidates_of
+from mmdet_uncertainty.runs.detector import load_detector
 
 MIN_SCORE, SIGMA, SIGMA_T = 0.05, 0.5, 0.02
 PEERS = ('plain NMS', 'mmcv soft-NMS', 'plain loop')
@@ -43,17 +43,15 @@ def generated(count: int, classes: int, per_object: int) -> Image:
 
 def inputs(runs: list[Path]) -> Iterator[tuple[dict[str, Any], Image]]:
     for run in runs:
-        model = load_detector(*model_files([run]), 'cpu')
-        found = max(
-            cache_candidates(model, open_labelled_images(run / 'labels/tune.json')), key=len
-        )
+        model = load_detector(run, device='cpu')
+        densest = max(candidates_of(model, open_labelled_images(run / 'labels/tune.json')), key=len)
         image = (
-            found.bboxes,
-            found.scores,
-            found.bbox_stds / ops.edge_sides(found.bboxes),
-            found.labels,
+            densest.bboxes,
+            densest.scores,
+            densest.bbox_stds / ops.edge_sides(densest.bboxes),
+            densest.labels,
         )
-        yield dict(input=run.name, candidates=len(found), classes=len(model.categories)), image
+        yield dict(input=run.name, candidates=len(densest), classes=len(model.categories)), image
     for count, classes, (layout, per_object) in itertools.product(
         (100, 1000, 5000, 10_000, 100_000), (1, 80, 1203), dict(sparse=5, crowded=50).items()
     ):

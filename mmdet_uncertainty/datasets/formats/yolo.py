@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 from collections import Counter
 from pathlib import Path
 
@@ -88,6 +89,11 @@ def find_splits(path: Path, images: Path | None) -> Splits:
 
     def read(entry: object) -> Labels:
         named = entry if isinstance(entry, list) else [entry]
+        if images:  # the images' own folders may be gone, but the labels' are there
+            named = [
+                re.sub(r'\bimages\b(?!.*(images|txt))', 'labels', e) if isinstance(e, str) else e
+                for e in named
+            ]
         places = [e if isinstance(e, Path) else _located(str(e), roots, file) for e in named]
         pairs = [pair for place in places for pair in _pairs(place, roots, images)]
         return _read(places[0], pairs, _class_names(file, about))

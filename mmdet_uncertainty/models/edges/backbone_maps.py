@@ -65,10 +65,12 @@ def find_sources(backbone: nn.Module) -> list[MapSource]:
     """For each stride the backbone's own output, or else that of its last stage with one."""
     names = [name for name, _ in backbone.named_modules()]
     names = names[:1] if hasattr(backbone, 'tile') else names  # its stages see one tile at a time
-    weight, training = next(p for p in backbone.parameters() if p.dim() == 4), backbone.training
+    first = next(layer for layer in backbone.modules() if isinstance(layer, nn.Conv2d))
+    # YOLOX's stem stacks four pixels before its first convolution.
+    channels, training = 3 if first.in_channels == 12 else first.in_channels, backbone.training
     backbone.eval()
     with _outputs_of(backbone, names) as outputs, torch.no_grad():
-        backbone(weight.new_zeros(1, weight.shape[1], _PROBE, _PROBE))
+        backbone(first.weight.new_zeros(1, channels, _PROBE, _PROBE))
     backbone.train(training)
     sources = [
         MapSource(name, index, _PROBE // level.shape[2], level.shape[1])

@@ -16,11 +16,13 @@ from ...ops import edge_sides, offsets
 from ...ops.maps import CellTable
 from .backbone_maps import MapSource, View
 
-_ACROSS, _ALONG, _INSIDE = 17, 7, 5  # points of a strip, and of a side of the grid inside a box
+_ACROSS, _ALONG, _INSIDE = 17, 5, 3  # points of a strip, and of a side of the grid inside a box
 _PRIOR_SCALE = 0.04
 _JITTER = (0.03, 0.1)
 _OWN_BOXES, _JITTERED_BOXES = 8, 16  # at most, from one image in one step
 _DROPOUT = 0.3
+_K1, _K2 = (1, 3), (1, 3)
+_MIN_TRAINING_SCORE = 0.1  # the prior must also know the boxes that are not looked at
 _CHUNK = 256  # boxes
 STATISTICS_BATCHES = 16
 
@@ -39,8 +41,9 @@ class _Projection(nn.Linear):
         mean, std = self.moments[0], (self.moments[1] - self.moments[0] ** 2).clamp(min=0).sqrt()
         gains = F.dropout(1 / (std + 0.1 * std.mean() + 1e-6), _DROPOUT, self.training)
         weight = self.weight * gains  # on the weights, which are far fewer than the cells
-        cells = F.linear(level.flatten(1).T, weight.to(level.dtype)).float()
-        return (cells + (self.bias - (weight * mean).sum(1))).unflatten(0, level.shape[1:])
+        bias = self.bias - (weight * mean).sum(1)
+        cells = F.linear(level.flatten(1).T, weight.to(level.dtype), bias.to(level.dtype))
+        return cells.unflatten(0, level.shape[1:])
 
 
 class EdgeHead(nn.Module):
@@ -58,16 +61,17 @@ class EdgeHead(nn.Module):
     """Whether boxes move. ``fit`` clears it where held-out images show no gain."""
 
     def __init__(
-        self, sources: Sequence[MapSource], channels: int = 32, score_thr: float = 0.1
+        self, sources: Sequence[MapSource], channels: int = 32, score_thr: float = 0.25
     ) -> None:
         super().__init__()
         self.sources, self.score_thr = sources, score_thr
         self.projections = nn.ModuleList(_Projection(s.channels, channels) for s in sources)
+        self.turns = nn.Parameter(torch.eye(channels).repeat(4, 1, 1))
         self.whose = nn.Linear(channels, channels)
         self.strip = nn.Sequential(
-            nn.Conv2d(2 * channels, channels, 3, padding=1),
+            nn.Conv2d(2 * channels, channels, _K1, padding='same'),
             nn.ReLU(),
-            nn.Conv2d(channels, channels, 3, padding=1),
+            nn.Conv2d(channels, channels, _K2, padding='same'),
             nn.ReLU(),
         )
         self.profile = nn.Conv1d(2 * channels, channels, 3, padding=1)
@@ -76,7 +80,7 @@ class EdgeHead(nn.Module):
         self.likelihood = nn.Sequential(
             nn.Conv1d(channels, channels, 3, padding=1), nn.ReLU(), last[0]
         )
-        self.prior = nn.Sequential(nn.Linear(9, 32), nn.ReLU(), last[1])
+        self.prior = nn.Sequential(nn.Linear(10, 32), nn.ReLU(), last[1])
         for parameter in (parameter for layer in last for parameter in layer.parameters()):
             nn.init.zeros_(parameter)
         self.register_buffer('batches_seen', torch.tensor(0))
@@ -96,17 +100,24 @@ class EdgeHead(nn.Module):
 
         steps = (sides * offsets.outward(boxes))[..., None] * offsets.centres(boxes, _ACROSS)
         across, along = boxes[..., None] + steps, spread(_ALONG)
-        upright = table.read(across[:, 0::2].flatten(1), along[:, 1]).unflatten(2, (2, _ACROSS))
-        level = table.read(along[:, 0], across[:, 1::2].flatten(1)).unflatten(1, (2, _ACROSS))
-        strips = torch.stack([upright.transpose(1, 2), level.transpose(2, 3)], dim=2).flatten(1, 2)
+        upright, level, inside = table.read(
+            (across[:, 0::2].flatten(1), along[:, 1]),
+            (along[:, 0], across[:, 1::2].flatten(1)),
+            (spread(_INSIDE)[:, 0], spread(_INSIDE)[:, 1]),
+        )
+        upright = upright.unflatten(2, (2, _ACROSS)).transpose(1, 2)
+        level = level.unflatten(1, (2, _ACROSS)).transpose(2, 3)
+        strips = torch.stack([upright, level], dim=2).flatten(1, 2)
         # Times what is inside the box, a neighbour's outline differs from the object's own.
-        whose = self.whose(table.read(*spread(_INSIDE).unbind(1)).mean(dim=(1, 2)))
+        whose = self.whose(inside.mean(dim=(1, 2)))
+        # A channel means one thing at a left edge, and another at a top one.
+        strips = (strips.flatten(2, 3) @ self.turns).view(strips.shape)
         return torch.cat([strips, strips * whose[:, None, None, None]], dim=-1)
 
     def _evidence(self, table: CellTable, boxes: Tensor) -> Tensor:
         """``(N, 4, BINS)`` log-likelihoods."""
         x = self.strip(self._strips(table, boxes).flatten(0, 1).permute(0, 3, 1, 2))
-        x = F.relu(self.profile(torch.cat([x.amax(2), x.mean(2)], dim=1)))
+        x = F.relu(self.profile(torch.cat([x.max(2).values, x.mean(2)], dim=1)))
         x = x + self.between_edges(x.mean(2).view(len(boxes), -1)).view(len(x), -1, 1)
         # Linear upsampling as a product, since `interpolate` has no deterministic gradient on CUDA.
         points = torch.eye(_ACROSS, device=x.device)[None]
@@ -122,8 +133,9 @@ class EdgeHead(nn.Module):
         if 'bbox_stds' in detections:
             voted = (detections.bbox_stds * view.scale / sides).clamp(1e-3, 1).log() + 3
         scores = 2 * detections.scores.float()[:, None].expand(-1, 4) - 1
-        logs, borders = sides.log() - 4, 5 * borders.clamp(0, offsets.REACH)
-        inputs = torch.stack([logs, logs.flip(1), scores, borders, voted], dim=-1)
+        logs, borders = sides.log() - 4, borders.clamp(0, offsets.REACH)
+        clipped = 2 * torch.exp(-borders / 0.02)
+        inputs = torch.stack([logs, logs.flip(1), scores, 5 * borders, clipped, voted], dim=-1)
         edges = torch.eye(4, device=boxes.device).expand(len(boxes), 4, 4)
         return self.prior(torch.cat([inputs, edges], dim=-1)).float()
 
@@ -166,11 +178,11 @@ class EdgeHead(nn.Module):
             cells = torch.cat([view.maps[n].flatten(1).float() for view in views], dim=1)
             moments = torch.stack([cells.mean(1), cells.square().mean(1)])
             all_reduce(moments, 'mean')
-            layer.moments.lerp_(moments, 1 / self.batches_seen)
+            layer.get_buffer('moments').lerp_(moments, 1 / self.batches_seen)
 
     def matched(self, detections: InstanceData, truth: InstanceData) -> InstanceData:
-        """Those that are looked at and overlap a label of their class by half, with ``targets``."""
-        detections = detections[detections.scores >= self.score_thr]
+        """Those that overlap a label of their class by half, with ``targets``."""
+        detections = detections[detections.scores >= min(self.score_thr, _MIN_TRAINING_SCORE)]
         same_class = detections.labels[:, None] == truth.labels
         overlaps = bbox_overlaps(detections.bboxes.float(), truth.bboxes) * same_class
         best, nearest = F.pad(overlaps, (0, 1)).max(dim=1)
@@ -179,7 +191,7 @@ class EdgeHead(nn.Module):
         return matches
 
     def losses(self, matches: InstanceData, labelled: Tensor, view: View) -> Tensor:
-        """Each edge's negative log-likelihood, for some matches and for jittered ``labelled`` boxes.
+        """Each edge's negative log-likelihood, for some matches and jittered ``labelled`` boxes.
 
         A detector errs too little on its own training images to teach what an edge looks like.
         """

@@ -94,7 +94,7 @@ class DenseVariance(VarianceHead):
     def _candidates(
         self, outs: Outputs, metas: list[Node], cells: CellFeatures, **options: object
     ) -> list[InstanceData]:
-        """The stock ``predict_by_feat`` up to its NMS, with each box's ``rows`` and ``evidence``."""
+        """The stock ``predict_by_feat`` up to its NMS, with ``rows`` and ``evidence``."""
         watcher = taps.RowWatcher()
 
         def annotate(candidates: InstanceData, meta: Node) -> None:
