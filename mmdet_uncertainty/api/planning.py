@@ -9,7 +9,7 @@ from mmengine.dist import get_world_size
 
 from ..config_tree import final_head_cfg, type_name
 from ..datasets.identity import without
-from ..engine.edge_training import Schedule
+from ..engine.edge_training import Schedule, usual_steps
 from ..errors import InputError, check_range
 from ..files import PathLike
 from ..models.box_stage import variance_head
@@ -180,7 +180,8 @@ def make_plan(request: Request, folder: Path) -> Plan:
     cfg = _with_variance(cfg, request)
     cfg.randomness = dict(cfg.get('randomness') or {}, seed=request.seed)
 
-    edges = Schedule(min(request.iterations or Schedule.steps, Schedule.steps))
+    steps = usual_steps(len(data.train.images))
+    edges = Schedule(min(request.iterations or steps, steps))
     loss = (final_head_cfg(cfg.model) or {}).get('loss_bbox') or {}
     trains = not (
         request.retrofit and (request.edge_head or loss.get('objective') == 'distribution')
@@ -192,7 +193,9 @@ def make_plan(request: Request, folder: Path) -> Plan:
                 f'The config learns masks, and {data.train.source} lacks some. Add them.'
             )
     else:
-        given = dict(steps=request.iterations, batch_size=request.batch_size, lr=request.lr)
+        given = dict(
+            steps=request.iterations or steps, batch_size=request.batch_size, lr=request.lr
+        )
         edges = Schedule(**{name: value for name, value in given.items() if value})  # type: ignore[arg-type]
         for key in request.overrides:
             if key.startswith(('train_', 'optim_wrapper', 'param_scheduler')):

@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
-from urllib.parse import unquote
 
 from ..errors import InputError
 from ..files import Record
@@ -33,13 +32,14 @@ def _locate(labels: Labels, places: list[Path], given: bool) -> tuple[Path, list
     # The paths are a tool's own, or start on another machine.
     missing = names[0]
     for place in [places[hits.index(max(hits))]] if any(hits) else places:
-        if not given and place == labels.source.absolute().parent.parent and not any(hits):
-            continue  # all that lies around the data set
+        around = labels.source.absolute().parent.parent
+        if not (given or any(hits)) and place in (around, around / 'data'):
+            continue  # other data sets lie there too
         files = [path.relative_to(place).as_posix() for path in list_images(place)]
         index, located = PathIndex(files), dict[str, str]()
         for name in dict.fromkeys(names):
             foreign = not any(hits) or '/'.join(parts_of(name)) != name or '://' in name
-            fits = [files[n] for n in index.find(name) or index.find(unquote(name))] * foreign
+            fits = [files[n] for n in index.find(name)] * foreign
             fits = [name] if any(hits) and (place / name).is_file() else fits
             if not fits:
                 missing = name if located or any(hits) else missing

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable
+from urllib.parse import unquote
 
 Parts = tuple[str, ...]
 
@@ -14,7 +15,7 @@ def parts_of(path: str) -> Parts:
     (('upload', '1.png'), ('a', '1.png'))
     """
     inside = re.split(r'(?:^|[/\\])\.\.(?=[/\\])|\?d=|^[A-Za-z]:', path)[-1]
-    return tuple(part for part in re.split(r'[/\\]', inside) if part not in ('', '.'))
+    return tuple(part for part in re.split(r'[/\\]', unquote(inside)) if part not in ('', '.'))
 
 
 class PathIndex:

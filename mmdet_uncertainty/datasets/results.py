@@ -68,15 +68,16 @@ def std_fields(pred: Record) -> list[Record]:
     return records
 
 
+def class_fields(category: Record) -> Record:
+    number = None if category.get('no_id') else category['id']
+    return dict(category_id=number, category_name=category['name'])
+
+
 def to_records(pred: Record, categories: Sequence[Record], **image: object) -> list[Record]:
     """One image's ``pred_instances.to_dict()`` as COCO results. ``image`` goes into each."""
-    classes = [
-        dict(category_id=None if c.get('no_id') else c['id'], category_name=c['name'])
-        for c in categories
-    ]
     columns = (pred[field].tolist() for field in ('labels', 'bboxes', 'scores'))
     records = [
-        dict(image, **classes[label], bbox=xywh(*box), score=score, **extra)
+        dict(image, **class_fields(categories[label]), bbox=xywh(*box), score=score, **extra)
         for label, box, score, extra in zip(*columns, std_fields(pred))
     ]
     for record, mask in zip(records, pred.get('masks', ())):

@@ -29,9 +29,13 @@ _MIN_MATCHES = 20
 
 @dataclasses.dataclass(frozen=True)
 class Schedule:
-    steps: int = 2000
+    steps: int
     batch_size: int = 2
     lr: float = 2e-3
+
+
+def usual_steps(images: int) -> int:
+    return min(max(8 * images, 600), 2000)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -166,8 +170,7 @@ def _moving_pays(log_odds: Tensor, wanted: Tensor) -> bool:
     unsigned = (shares + shares.flip(-1)).clamp(min=1e-30).log()
     knows = offsets.log_likelihood(log_odds, wanted) - offsets.log_likelihood(unsigned, wanted)
     nearer = _z_score((wanted.abs() - (wanted - offsets.median(log_odds)).abs()).sum(1))
-    print('Z', _z_score(knows.sum(1)), nearer)
-    return max(_z_score(knows.sum(1)), nearer) > 1 and nearer > -1
+    return max(_z_score(knows.sum(1)), nearer) > 2 and nearer > -1
 
 
 @torch.no_grad()

@@ -11,7 +11,7 @@ from mmengine.evaluator import BaseMetric
 from ..datasets.face_lists import read_fddb_folds
 from ..datasets.formats.coco import read_coco
 from ..datasets.records import clean_records
-from ..datasets.results import from_records, std_fields, to_records
+from ..datasets.results import class_fields, from_records, std_fields, to_records
 from ..evaluation.controls import CONTROLS
 from ..evaluation.fddb import evaluate_fddb, write_fddb_submission
 from ..evaluation.matching import MIN_SCORE, pair_up
@@ -56,7 +56,7 @@ class CocoMetricWithStds(CocoMetric):
             records = clean_records(path, 'results', read_json(path), dict)
             for record, extra in zip(records, extras):
                 category = self._coco_api.cats[record['category_id']]
-                record.update(extra, category_name=category['name'])
+                record.update(extra, **class_fields(category))
             write_json(path, records)
         return files
 

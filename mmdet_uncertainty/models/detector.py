@@ -88,7 +88,8 @@ class DetectorWithStds(nn.Module):
         finally:
             for sample in batch_data_samples:
                 del sample.pipeline
-        batch = [sample.pred_instances for sample in samples]
+        # A panoptic detector returns no boxes.
+        batch = [sample.pred_instances for sample in samples if 'pred_instances' in sample]
         for sample, detections in zip(samples, pipeline.finish(batch, views)):
             sample.pred_instances = detections
         return samples

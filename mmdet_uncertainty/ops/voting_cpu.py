@@ -47,7 +47,7 @@ _SUMS = {'reassoc', 'contract', 'nsz', 'nnan', 'ninf'}
 @intrinsic
 def _float_from_bits(context: object, bits: types.Type) -> tuple[object, object]:
     def emit(context: object, builder: ir.IRBuilder, _: object, args: list[ir.Value]) -> ir.Value:
-        return builder.bitcast(args[0], context.get_value_type(types.float32))
+        return builder.bitcast(args[0], ir.FloatType())
 
     return types.float32(types.int32), emit
 

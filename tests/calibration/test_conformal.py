@@ -81,7 +81,7 @@ def test_stored_format():
     assert torch.cat([stds, inner, outer]).round().tolist() == list(expected)
     assert Calibration.from_tensor(calibration.to_tensor()) == calibration
     for content, message in (
-        (FORMAT_1.replace(b': 1,', b': 2,'), 'format 2'),
+        (FORMAT_1.replace(b': 1,', b': 3,'), 'format 3'),
         (FORMAT_1[:-9], 'damaged'),
     ):
         with pytest.raises(InputError, match=message):

@@ -6,6 +6,7 @@ import pytest
 import torch
 from detectors import batch, build, config, predict, total_loss
 from mmcv import ops as mmcv_ops
+from mmcv.ops import multi_scale_deform_attn as attention
 from mmdet.registry import MODELS
 
 from mmdet_uncertainty import CocoMetricWithStds, InputError, ops
@@ -122,3 +123,22 @@ def test_min_size_without_a_label_file(min_size, expected):
         {}, [dict(img_id=0, ori_shape=(99, 99), pred_instances=pred, instances=instances)]
     )
     assert metric.evaluate(1)['coco/bbox_mAP'] == pytest.approx(expected)
+
+
+@pytest.mark.skipif(
+    not attention.ext_module.__file__.endswith('.py'), reason='its own kernel needs a GPU'
+)
+def test_the_attention_that_mmcv_calls_on_cuda_is_its_plain_one():
+    shapes, starts = torch.tensor([[3, 4], [2, 2]]), torch.tensor([0, 12])
+    value, places, weights = inputs = [
+        torch.rand(shape, requires_grad=True)
+        for shape in ((1, 16, 2, 4), (1, 5, 2, 2, 3, 2), (1, 5, 2, 2, 3))
+    ]
+    outputs = (
+        attention.MultiScaleDeformableAttnFunction.apply(
+            value, shapes, starts, places, weights, 64
+        ),
+        attention.multi_scale_deformable_attn_pytorch(value, shapes, places, weights),
+    )
+    torch.testing.assert_close(*outputs)
+    torch.testing.assert_close(*(torch.autograd.grad(x.square().sum(), inputs) for x in outputs))

@@ -73,7 +73,7 @@ LAYOUTS = dict(
     voc=voc('JPEGImages/{1}', 'Annotations/{1}')
     | {'ImageSets/Main/train.txt': 'a\r\nc\r\n', 'ImageSets/Main/val.txt': 'b'}
     | {'ImageSets/Main/trainval.txt': 'a\nb\nc', 'ImageSets/Main/cat_train.txt': 'a 1'},
-    voc_beside=voc('{}/{}', '{}/{}'),
+    voc_beside=voc('{}/{}', '{}/{}') | {'classes.txt': 'cat\nno', 'meta.json': '{}'},
     voc_apart=voc('images/{}/{}', 'annotations/{}/{}'),
 )
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import common
+import edge_head
 import numpy as np
 import torch
 
@@ -36,7 +37,7 @@ SOFT = VoteSettings(max_num=100, score_thr=0.05, voter_thr=0.05)
 HARD = dataclasses.replace(SOFT, method='hard')
 PLAIN = dataclasses.replace(HARD, vote=False)
 CONTROLS = ('control: equal variances', 'control: score alone')
-DRAWS = 300
+DRAWS = edge_head.DRAWS
 
 
 def split(run: Path, name: str, min_size: float = 0) -> tuple[Labels, Batch]:
@@ -99,16 +100,14 @@ def rows_of(stock: Path, swapped: Path, min_size: float) -> dict[str, Any]:
 def study(
     args: Any, data: str, detector: str, config: Any, seeds: tuple[int, ...]
 ) -> dict[str, Any]:
-    samples, correlations = defaultdict(list), []
+    samples = defaultdict(list)
     for seed in seeds:
         options = [args.data / data, '--config', config, '--seed', seed, '--no-edge-head']
         stock = swapped = common.fit(args.work_dir / f'plain_{data}_{detector}_{seed}', *options)
         if detector == 'faster-rcnn':
             beside = '--cfg-options', 'model.roi_head.bbox_head.loss_bbox.objective=beside'
             stock = common.fit(Path(f'{swapped}_beside'), *options, *beside)
-        metrics = json.loads((swapped / 'metrics.json').read_text())
-        correlations.append(metrics['uncertainty']['model']['rank_correlation']['value'])
-        images = metrics['images']['val']
+        images = len(split(swapped, 'val')[0].images)
         weights = np.vstack([np.ones(images), resampled_weights(images, DRAWS)])
         for name, precision in rows_of(
             stock, swapped, common.FACE_SIZE * (data == 'wider_face')
@@ -137,35 +136,38 @@ def study(
         'stock, soft-NMS': gain('tuned vote', 'stock, soft-NMS'),
         'the better control': gain('tuned vote', control),
     }
-    return dict(rows=rows, best_over=margins, rank_correlation=np.mean(correlations))
+    if detector == 'gfl':  # the very same weights, which `fit` trains with or without a head
+        edges = edge_head.Study('GFL, bccd', args.data, args.work_dir)
+        after = np.array([edges.outcome(seed)['AP'] for seed in edge_head.SEEDS])
+        over = after.mean(axis=0) - ap['stock'].mean(axis=(0, 2))
+        rows['KL loss, soft-NMS, voting, edge head'] = dict(
+            AP=after[:, 0].mean(),
+            by_seed=after[:, 0].tolist(),
+            gain=[over[0], *np.percentile(over[1:], (2.5, 97.5))],
+        )
+    return dict(rows=rows, best_over=margins)
 
 
 @torch.no_grad()
 def main() -> None:
-    args = common.parser(__doc__).parse_args()
-    figures = {f'{s[1]}, {s[0]}': study(args, *s) for s in STUDIES}
+    parser = common.parser(__doc__)
+    parser.add_argument('--only', nargs='+', help='these detectors; the other blocks stay')
+    args = parser.parse_args()
+    figures = json.loads((common.ROOT / 'docs/results/ablation.json').read_text())['figures']
+    chosen = [each for each in STUDIES if each[1] in (args.only or each)]
+    figures |= {f'{each[1]}, {each[0]}': study(args, *each) for each in chosen}
     interval, table = '{:+.1f} ({:+.1f}, {:+.1f})'.format, []
     for title, result in figures.items():
         table.append([f'**{title}**', '', '', '', ''])
         for name, row in result['rows'].items():
             spread = f' ± {np.std(row["by_seed"], ddof=1):.1f}' if len(row['by_seed']) > 1 else ''
             gain = interval(*row['gain']) * (name != 'stock')
-            table.append(
-                [name, f'{row["AP"]:.1f}{spread}', f'{row["AP75"]:.1f}', f'{row["AP90"]:.1f}', gain]
-            )
+            exact = (f'{row[key]:.1f}' if key in row else '' for key in ('AP75', 'AP90'))
+            table.append([name, f'{row["AP"]:.1f}{spread}', *exact, gain])
         table += [
             [f'*tuned vote over {name}*', '', '', '', interval(*gain)]
             for name, gain in result['best_over'].items()
         ]
-        table.append(
-            [
-                '*rank correlation of σ with the error*',
-                '',
-                '',
-                '',
-                f'{result["rank_correlation"]:.2f}',
-            ]
-        )
     common.publish('ablation', figures, ('', 'AP', 'AP75', 'AP90', 'AP over stock'), table)
 
 

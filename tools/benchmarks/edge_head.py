@@ -95,7 +95,8 @@ class Study:
         for source in sources:
             source()
         start = time.process_time()
-        snapshots = edge_training.train_edge_head(head, sources, Schedule())
+        schedule = Schedule(edge_training.usual_steps(len(sources)))
+        snapshots = edge_training.train_edge_head(head, sources, schedule)
         seconds = time.process_time() - start
         edge_training.choose_weights(head, snapshots, (source() for source in tune))
         return head, seconds

@@ -32,7 +32,7 @@ from mmdet_uncertainty import InputError
 from mmdet_uncertainty.config_tree import all_dicts, final_head_cfg, final_test_cfg
 
 STOCK = Path(mmdet.__file__).parent / '.mim/configs'
-SIZE = (256, 256)
+SIZE = (288, 288)
 # Few samples, and a threshold at which untrained weights detect something.
 QUICK = dict(num=32, max_per_img=20, score_thr=1e-4)
 OUTCOMES = ('KLLoss', 'edge head', 'refused', 'stock fails', 'needs a download', 'crashes')

@@ -12,8 +12,9 @@ def find_splits(path: Path, images: Path | None = None) -> Splits:
     for given in (path, images):
         if given and not given.exists():
             raise InputError(f'There is no folder or file {given}. Check the path.')
-    for reader in (coco, yolo, voc):
-        if splits := reader.find_splits(path, images):
+    # A JSON file with no split in its name may be a stray one beside labels of another format.
+    for find in (coco.find_named_splits, yolo.find_splits, voc.find_splits, coco.find_lone_file):
+        if splits := find(path, images):
             return splits
     raise InputError(
         f'{path} holds no labels. Give COCO JSON, YOLO files with a data.yaml or classes.txt, or '

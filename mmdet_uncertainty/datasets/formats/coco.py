@@ -19,20 +19,23 @@ _NO_BOXES = re.compile(r'captions|keypoints|image_info|panoptic|stuff|(^|/)(\.|n
 _CROWD_FLAGS = ('iscrowd', 'is_crowd', 'ignore', 'difficult', 'IsGroupOf')
 
 
-def find_splits(path: Path, images: Path | None) -> Splits:
+def _files_in(folder: Path) -> list[Path]:
+    near = {file for pattern in _PATTERNS for file in folder.glob(pattern)}
+    return sorted(f for f in near if not _NO_BOXES.search(f.relative_to(folder).as_posix()))
+
+
+def find_named_splits(path: Path, images: Path | None) -> Splits:
     if path.is_file():
         other = path.suffix.lower() in ('.txt', '.xml', '.yaml', '.yml', '.names')
         return {} if other else dict(all=functools.partial(read_coco, path))
-    near = {file for pattern in _PATTERNS for file in path.glob(pattern)}
-    files = sorted(f for f in near if not _NO_BOXES.search(f.relative_to(path).as_posix()))
-    named = by_split(path, files)
-    if 'train' not in named and any(path.glob('*.y*ml')):  # a stray JSON beside YOLO's data.yaml
-        return {}
-    if not named and len(files) > 1:
+    return {s: functools.partial(read_coco, f) for s, f in by_split(path, _files_in(path)).items()}
+
+
+def find_lone_file(path: Path, images: Path | None) -> Splits:
+    if len(files := _files_in(path)) > 1:
         names = ', '.join(file.name for file in files[:5])
         raise InputError(f'{path} has several JSON files ({names}). Give the one with the labels.')
-    named = named or dict(zip(['all'], files))
-    return {split: functools.partial(read_coco, file) for split, file in named.items()}
+    return dict(all=functools.partial(read_coco, files[0])) if files else {}
 
 
 def _is_set(flag: object) -> bool:

@@ -34,10 +34,7 @@ def _class_file(path: Path) -> Path | None:
     if path.suffix.lower() in ('.yaml', '.yml'):
         return path
     folder = path.absolute() if path.is_dir() else path.absolute().parent
-    if path.is_dir() and any(folder.glob('[Aa]nnotations/*.xml')) | any(folder.glob('*.xml')):
-        upwards = []  # another data set's file, further up, must not claim these
-    else:
-        upwards = list(folder.parents)[:2] if split_of(path.name) or path.name == 'labels' else []
+    upwards = list(folder.parents)[:2] if split_of(folder.name) or folder.name == 'labels' else []
     places = [
         folder,
         folder / 'labels',
@@ -65,6 +62,12 @@ def _located(name: str, roots: list[Path], source: Path) -> Path:
     raise InputError(f'{source} names {name}, which is not there. Correct it, or give --images.')
 
 
+def _has_rows(folder: Path) -> bool:
+    apart = _swapped(folder, 'images', 'labels')
+    texts = list_files(apart if apart.is_dir() else folder, ('.txt',))
+    return any(file.name != 'classes.txt' and 'ImageSets' not in file.parts for file in texts)
+
+
 def find_splits(path: Path, images: Path | None) -> Splits:
     if (
         'ImageSets' in path.parts
@@ -72,6 +75,8 @@ def find_splits(path: Path, images: Path | None) -> Splits:
         or not (file := _class_file(path))
     ):
         return {}
+    if path.is_dir() and file.suffix not in ('.yaml', '.yml') and not _has_rows(path):
+        return {}  # tools leave a list of classes beside other formats too
     about, root = _description(file), file.absolute().parent
     home = path.absolute() if path.is_dir() else root
     roots = [root, root / str(about.get('path') or '')]

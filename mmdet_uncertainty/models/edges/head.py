@@ -16,12 +16,13 @@ from ...ops import edge_sides, offsets
 from ...ops.maps import CellTable
 from .backbone_maps import MapSource, View
 
-_ACROSS, _ALONG, _INSIDE = 17, 5, 3  # points of a strip, and of a side of the grid inside a box
+_ACROSS, _ALONG, _INSIDE = 17, 7, 5  # points of a strip, and of a side of the grid inside a box
 _PRIOR_SCALE = 0.04
 _JITTER = (0.03, 0.1)
 _OWN_BOXES, _JITTERED_BOXES = 8, 16  # at most, from one image in one step
-_DROPOUT = 0.3
-_K1, _K2 = (1, 3), (1, 3)
+_DROPOUT = 0.4
+_CAUTION = 0.85  # of the way to the median: on new images the head is a little too sure
+_NARROW = 16  # channels
 _MIN_TRAINING_SCORE = 0.1  # the prior must also know the boxes that are not looked at
 _CHUNK = 256  # boxes
 STATISTICS_BATCHES = 16
@@ -40,6 +41,8 @@ class _Projection(nn.Linear):
         """``(C, h, w)`` to ``(h, w, width)``."""
         mean, std = self.moments[0], (self.moments[1] - self.moments[0] ** 2).clamp(min=0).sqrt()
         gains = F.dropout(1 / (std + 0.1 * std.mean() + 1e-6), _DROPOUT, self.training)
+        # Adam moves each weight alike, so without this a wide map would learn far too fast.
+        gains = gains * min(_NARROW / self.in_features, 1)
         weight = self.weight * gains  # on the weights, which are far fewer than the cells
         bias = self.bias - (weight * mean).sum(1)
         cells = F.linear(level.flatten(1).T, weight.to(level.dtype), bias.to(level.dtype))
@@ -69,9 +72,9 @@ class EdgeHead(nn.Module):
         self.turns = nn.Parameter(torch.eye(channels).repeat(4, 1, 1))
         self.whose = nn.Linear(channels, channels)
         self.strip = nn.Sequential(
-            nn.Conv2d(2 * channels, channels, _K1, padding='same'),
+            nn.Conv2d(2 * channels, channels, (1, 3), padding='same'),
             nn.ReLU(),
-            nn.Conv2d(channels, channels, _K2, padding='same'),
+            nn.Conv2d(channels, channels, 3, padding='same'),
             nn.ReLU(),
         )
         self.profile = nn.Conv1d(2 * channels, channels, 3, padding=1)
@@ -160,7 +163,8 @@ class EdgeHead(nn.Module):
         refined = detections.clone()
         refined.bboxes = boxes
         if self.moves:
-            shifts = offsets.median(log_odds) * (detections.scores >= self.score_thr)[:, None]
+            looked_at = detections.scores[:, None] >= self.score_thr
+            shifts = _CAUTION * offsets.median(log_odds) * looked_at
             inside = offsets.moved(boxes, shifts).clamp(min=0).minimum(view.limits / view.scale)
             refined.bboxes = inside
         deviations = offsets.mean_deviation(log_odds, offsets.offsets_to(refined.bboxes, boxes))
