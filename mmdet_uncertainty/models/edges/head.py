@@ -28,6 +28,11 @@ _CHUNK = 256  # boxes
 STATISTICS_BATCHES = 16
 
 
+def _boxes_of(detections: InstanceData) -> Tensor:
+    """A head that decodes by ``exp`` can overflow."""
+    return detections.bboxes.float().nan_to_num().clamp(-1e6, 1e6)
+
+
 class _Projection(nn.Linear):
     """A 1×1 convolution of a map whose channels are standardised, by statistics that it keeps."""
 
@@ -129,7 +134,7 @@ class EdgeHead(nn.Module):
 
     def _priors(self, detections: InstanceData, view: View) -> Tensor:
         """``(N, 4, 3)``: the prior's centre and log scale, and the log weight of the evidence."""
-        boxes = detections.bboxes.float() * view.scale
+        boxes = _boxes_of(detections) * view.scale
         sides = edge_sides(boxes, 1)
         borders = torch.cat([boxes[:, :2], view.limits[2:] - boxes[:, 2:]], dim=1) / sides
         voted = torch.zeros_like(sides)
@@ -149,7 +154,7 @@ class EdgeHead(nn.Module):
 
     def log_odds(self, detections: InstanceData, view: View) -> Tensor:
         """``(N, 4, BINS)``: where each edge lies. See ``ops.offsets``."""
-        boxes = detections.bboxes.float() * view.scale + view.origin
+        boxes = _boxes_of(detections) * view.scale + view.origin
         evidence = boxes.new_zeros(len(boxes), 4, offsets.BINS)
         if len(looked_at := (detections.scores >= self.score_thr).nonzero()[:, 0]):
             table = self._table(view)
@@ -159,7 +164,7 @@ class EdgeHead(nn.Module):
 
     def forward(self, detections: InstanceData, view: View) -> InstanceData:
         """The same detections, with new ``bboxes`` and raw ``bbox_stds``."""
-        log_odds, boxes = self.log_odds(detections, view), detections.bboxes.float()
+        log_odds, boxes = self.log_odds(detections, view), _boxes_of(detections)
         refined = detections.clone()
         refined.bboxes = boxes
         if self.moves:
@@ -188,7 +193,7 @@ class EdgeHead(nn.Module):
         """Those that overlap a label of their class by half, with ``targets``."""
         detections = detections[detections.scores >= min(self.score_thr, _MIN_TRAINING_SCORE)]
         same_class = detections.labels[:, None] == truth.labels
-        overlaps = bbox_overlaps(detections.bboxes.float(), truth.bboxes) * same_class
+        overlaps = bbox_overlaps(_boxes_of(detections), truth.bboxes) * same_class
         best, nearest = F.pad(overlaps, (0, 1)).max(dim=1)
         matches = detections[best >= 0.5]
         matches.targets = truth.bboxes[nearest[best >= 0.5]]
