@@ -1,0 +1,1 @@
+"""A run: its folder, its config, its checkpoint, its splits, and the detector that they give."""
