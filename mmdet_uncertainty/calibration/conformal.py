@@ -13,7 +13,7 @@ from ..progress import percent
 
 MIN_CLASS_MATCHES = 100
 """A class with fewer matches, or too few for the level, uses the pooled fit."""
-_MIN_VARIANCE = 1e-12
+_MIN_ERROR = 1e-6  # of the side
 # Calibration never reverses what the model says, nor goes wild on sizes that it has not seen.
 _POWER_BOUNDS, _SIZE_POWER_BOUNDS = (0.25, 2.5), (0.25, 1.25)
 
@@ -34,7 +34,7 @@ class _Rescaling(NamedTuple):
     powers: list[float]
     size_power: float
     ratios: np.ndarray
-    """``(M, 4)``: ``(error / σ)²``, before each edge's scale."""
+    """``(M, 4)``: ``|error| / σ``, before each edge's scale."""
     nll: float
     """The negative log-likelihood, up to a constant."""
 
@@ -44,17 +44,18 @@ def _fit_powers(errors: np.ndarray, stds: np.ndarray, sides: np.ndarray) -> _Res
     pieces = 3 if len(errors) >= MIN_CLASS_MATCHES else 1
     low, high = np.quantile(np.log(stds / sides), (0.02, 0.98))
     knots = np.linspace(low, high, pieces + 1)[1:-1].tolist()
-    squared = errors**2 + _MIN_VARIANCE * sides**2
+    sizes = np.abs(errors) + _MIN_ERROR * sides
     logs = np.dstack([log_pieces(torch.from_numpy(stds / sides), knots), np.log(sides)])
     centred = logs - logs.mean(axis=0)
 
+    # Laplace's likelihood: under a Gaussian's, a few gross errors would flatten σ.
     def nll(powers: np.ndarray) -> float:
-        return np.log((squared * np.exp(-2 * centred @ powers)).mean(axis=0)).sum()
+        return np.log((sizes * np.exp(-centred @ powers)).mean(axis=0)).sum()
 
     bounds = [_POWER_BOUNDS] * pieces + [_SIZE_POWER_BOUNDS]
     best = optimize.minimize(nll, np.ones(pieces + 1), bounds=bounds)
     *powers, size_power = best.x.tolist()
-    return _Rescaling(knots, powers, size_power, squared * np.exp(-2 * logs @ best.x), best.fun)
+    return _Rescaling(knots, powers, size_power, sizes * np.exp(-logs @ best.x), best.fun)
 
 
 def nll_after_rescaling(errors: np.ndarray, stds: np.ndarray, sides: np.ndarray) -> float:
@@ -90,19 +91,18 @@ def fit_calibration(
             'lower level.'
         )
     knots, powers, size_power, ratios, _ = _fit_powers(errors, stds, sides)
-    edge_variances = ratios.mean(axis=0)
+    edge_means = ratios.mean(axis=0)
+    to_std = math.sqrt(((ratios / edge_means) ** 2).mean())  # σ is the root mean square error
     # Each box is scored with scales fitted without it, as a new box will be.
-    others = np.maximum(count * edge_variances - ratios, _MIN_VARIANCE * edge_variances) / (
-        count - 1
-    )
-    worst_edge = np.sqrt(ratios / others).max(axis=1)
+    others = np.maximum(count * edge_means - ratios, _MIN_ERROR * edge_means) / (count - 1)
+    worst_edge = (ratios / others).max(axis=1) / to_std
 
     scales, multiples = [1.0] * class_count, [_conformal_quantile(worst_edge, level)] * class_count
     for label in np.flatnonzero(np.bincount(labels) >= max(MIN_CLASS_MATCHES, needed)):
         own = labels == label
-        scales[label] = math.sqrt((ratios[own] / edge_variances).mean())
+        scales[label] = float((ratios[own] / edge_means).mean())
         multiples[label] = _conformal_quantile(worst_edge[own], level) / scales[label]
-    edge_scales = np.sqrt(edge_variances).tolist()
+    edge_scales = (edge_means * to_std).tolist()
     return Calibration(
         level, min_score, count, knots, powers, size_power, edge_scales, scales, multiples
     )

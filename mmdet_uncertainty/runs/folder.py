@@ -39,7 +39,8 @@ class RunFolder:
         for name in (METRICS, MODEL, CONFIG, RESULTS, REPORT, LABELS, 'generated'):
             if self.file(name).exists():
                 raise InputError(
-                    f'{self.path} already holds {name}. Choose another --work-dir, or add --overwrite.'
+                    f'{self.path} already holds {name}. Choose another --work-dir, or add '
+                    '--overwrite.'
                 )
 
     @contextlib.contextmanager

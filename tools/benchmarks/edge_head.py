@@ -65,7 +65,8 @@ class Study:
         cfg = plan.with_edge_head(cfg, plan.take_off_edge_head(cfg.model))
         self.model = detector_from(cfg, Checkpoint(own, checkpoint.meta), torch.device('cpu'))
         quick = Inference(copy.deepcopy(self.model), fast=detector != 'detr')
-        self.inferences = dict.fromkeys(self.labels, Inference(self.model)) | dict(train=quick)
+        exact = quick if detector == 'unitbox' else Inference(self.model)
+        self.inferences = dict.fromkeys(self.labels, exact) | dict(train=quick)
         self.folder.mkdir(parents=True, exist_ok=True)
 
     def example(self, split: str, image: int) -> Example:
@@ -89,6 +90,10 @@ class Study:
         """A head, and the CPU seconds that its training took."""
         torch.manual_seed(seed)
         head = EdgeHead(self.model.edge_head.sources)
+        if (path := self.folder / f'head-{seed}-{images}.pt').exists():
+            weights, seconds = torch.load(path)
+            head.load_state_dict(weights)
+            return head.eval(), seconds
         sources, tune = self.sources('train')[:images], self.sources('tune')
         if images:  # as many as `fit` would hold out beside them
             tune = tune[: max(round(images * 0.06 / 0.84), min(round(images * 0.2), 8))]
@@ -99,6 +104,7 @@ class Study:
         snapshots = edge_training.train_edge_head(head, sources, schedule)
         seconds = time.process_time() - start
         edge_training.choose_weights(head, snapshots, (source() for source in tune))
+        torch.save((head.state_dict(), seconds), path)
         return head, seconds
 
     def calibration(self, head: EdgeHead | None) -> Calibration:
