@@ -16,6 +16,7 @@ MIN_CLASS_MATCHES = 100
 _MIN_ERROR = 1e-6  # of the side
 # Calibration never reverses what the model says, nor goes wild on sizes that it has not seen.
 _POWER_BOUNDS, _SIZE_POWER_BOUNDS = (0.25, 2.5), (0.25, 1.25)
+_WELL_SHAPED_SPREAD = 0.03
 
 
 def matches_needed(level: float) -> int:
@@ -39,7 +40,9 @@ class _Rescaling(NamedTuple):
     """The negative log-likelihood, up to a constant."""
 
 
-def _fit_powers(errors: np.ndarray, stds: np.ndarray, sides: np.ndarray) -> _Rescaling:
+def _fit_powers(
+    errors: np.ndarray, stds: np.ndarray, sides: np.ndarray, power_spread: float = math.inf
+) -> _Rescaling:
     # One power cannot suit both the surest edges, where raw σ meets its floor, and the least sure.
     pieces = 3 if len(errors) >= MIN_CLASS_MATCHES else 1
     low, high = np.quantile(np.log(stds / sides), (0.02, 0.98))
@@ -50,7 +53,8 @@ def _fit_powers(errors: np.ndarray, stds: np.ndarray, sides: np.ndarray) -> _Res
 
     # Laplace's likelihood: under a Gaussian's, a few gross errors would flatten σ.
     def nll(powers: np.ndarray) -> float:
-        return np.log((sizes * np.exp(-centred @ powers)).mean(axis=0)).sum()
+        prior = (((powers - 1) / power_spread) ** 2).sum() / (2 * len(errors))
+        return np.log((sizes * np.exp(-centred @ powers)).mean(axis=0)).sum() + prior
 
     bounds = [_POWER_BOUNDS] * pieces + [_SIZE_POWER_BOUNDS]
     best = optimize.minimize(nll, np.ones(pieces + 1), bounds=bounds)
@@ -71,6 +75,7 @@ def fit_calibration(
     class_count: int,
     level: float = 0.9,
     min_score: float = 0.3,
+    well_shaped: bool = False,
 ) -> Calibration:
     """Fit on matched detections of images that the model was neither trained nor tuned on.
 
@@ -82,6 +87,8 @@ def fit_calibration(
         class_count: the model's number of classes.
         level: the share of boxes whose four true edges are to lie between inner and outer box.
         min_score: the score from which the detections were taken; stored for the record.
+        well_shaped: raw σ is already near to proportional to the error, as an edge head's is. Its
+            powers then leave 1 only on strong evidence; a few hundred boxes would just add noise.
     """
     count, needed = len(errors), matches_needed(level)
     if count < needed:
@@ -90,7 +97,8 @@ def fit_calibration(
             f'{min_score} or more and match a label, and there are {count}. Use more images or a '
             'lower level.'
         )
-    knots, powers, size_power, ratios, _ = _fit_powers(errors, stds, sides)
+    spread = _WELL_SHAPED_SPREAD if well_shaped else math.inf
+    knots, powers, size_power, ratios, _ = _fit_powers(errors, stds, sides, spread)
     edge_means = ratios.mean(axis=0)
     to_std = math.sqrt(((ratios / edge_means) ** 2).mean())  # σ is the root mean square error
     # Each box is scored with scales fitted without it, as a new box will be.

@@ -53,7 +53,7 @@ def calibrate_model(
     stds = pairs.stds if len(pairs) else np.zeros((0, 4))
     edges = pairs.errors, stds, pairs.sides, pairs.results.category_of
     fitted = dataclasses.replace(
-        fit_calibration(*edges, len(labels.categories), level, min_score),
+        fit_calibration(*edges, len(labels.categories), level, min_score, bool(model.edges())),
         vote=selection_of(model),
         weights=fingerprint(weights),
         network=network_of(model.cfg.model, loader),

@@ -111,7 +111,7 @@ class Study:
         labels = self.labels['calibrate']
         pairs = pair_up(labels, self.results('calibrate', Pipeline(edges=head)))
         edges = pairs.errors, pairs.stds, pairs.sides, pairs.results.category_of
-        return fit_calibration(*edges, len(labels.categories))
+        return fit_calibration(*edges, len(labels.categories), well_shaped=bool(head))
 
     def scores(self, head: EdgeHead | None) -> dict[str, object]:
         """On val: AP for the data and for each resampling of it, and the scores of σ."""
