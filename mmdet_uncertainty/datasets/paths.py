@@ -1,6 +1,7 @@
 """An image is its path: two name one image only if all parts of one end the other."""
 
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable
 from urllib.parse import unquote
@@ -15,7 +16,8 @@ def parts_of(path: str) -> Parts:
     (('upload', '1.png'), ('a', '1.png'))
     """
     inside = re.split(r'(?:^|[/\\])\.\.(?=[/\\])|\?d=|^[A-Za-z]:', path)[-1]
-    return tuple(part for part in re.split(r'[/\\]', unquote(inside)) if part not in ('', '.'))
+    inside = unicodedata.normalize('NFC', unquote(inside))
+    return tuple(part for part in re.split(r'[/\\]', inside) if part not in ('', '.'))
 
 
 class PathIndex:

@@ -1,6 +1,7 @@
 """Reading the records of a JSON file, and naming the first bad one."""
 
 import math
+import unicodedata
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
@@ -17,6 +18,11 @@ Clean = TypeVar('Clean')
 def id_key(value: object) -> str:
     """Ids compare as text, since tools disagree on ``7``, ``7.0`` and ``"7"``."""
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def class_name(value: object) -> str:
+    """In one spelling: macOS writes ``é`` as two characters."""
+    return unicodedata.normalize('NFC', str(value)).strip()
 
 
 def four_numbers(record: Record, key: str) -> list[float]:

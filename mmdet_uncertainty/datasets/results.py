@@ -14,7 +14,7 @@ from ..errors import InputError
 from ..files import Record, read_json
 from .labels import Labels
 from .paths import PathIndex, parts_of
-from .records import clean_records, corners, four_numbers, id_key, xywh
+from .records import class_name, clean_records, corners, four_numbers, id_key, xywh
 
 FIELDS = (
     ('boxes', 'bboxes', 'bbox'),
@@ -146,7 +146,7 @@ def _owners(records: object, labels: Labels, source: Path, own_ids: bool) -> np.
 
     def indices(record: Record) -> tuple[int, int]:
         if 'category_name' in record:
-            category = by_name.get(record['category_name'], -1)
+            category = by_name.get(class_name(record['category_name']), -1)
         elif labels.format == 'VOC':
             raise ValueError('it has no category_name, and VOC labels have no ids')
         elif (category := labels.category_index.get(id_key(record['category_id']), -1)) < 0:

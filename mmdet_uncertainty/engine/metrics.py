@@ -10,7 +10,7 @@ from mmengine.evaluator import BaseMetric
 
 from ..datasets.face_lists import read_fddb_folds
 from ..datasets.formats.coco import read_coco
-from ..datasets.records import clean_records
+from ..datasets.records import class_name, clean_records
 from ..datasets.results import class_fields, from_records, std_fields, to_records
 from ..evaluation.controls import CONTROLS
 from ..evaluation.fddb import evaluate_fddb, write_fddb_submission
@@ -86,7 +86,7 @@ class UncertaintyMetric(BaseMetric):
 
     def process(self, data_batch: object, data_samples: Sequence[Record]) -> None:
         # `CocoDataset` numbers its classes in the label file's order.
-        names = self.dataset_meta['classes']
+        names = set(map(class_name, self.dataset_meta['classes']))
         categories = [c for c in self.labels.categories if c['name'] in names]
         for sample in data_samples:
             pred = {k: v for k, v in sample['pred_instances'].items() if k != 'masks'}

@@ -18,6 +18,7 @@ from ..config_tree import innermost
 from ..datasets.formats.coco import read_coco
 from ..datasets.identity import marks_of_copies
 from ..datasets.labels import Labels
+from ..datasets.records import class_name
 from ..errors import InputError
 from ..files import PathLike, Record
 from ..models.box_stage import box_stage, switch_voting_on
@@ -70,7 +71,7 @@ def class_names(cfg: Config, checkpoint: Checkpoint) -> list[str]:
     # MMDetection 2 wrote `traffic_light` for `traffic light`.
     spellings = [re.sub('[ _]', '', ','.join(each)) for each in (names, stated or usual)]
     respelled = spellings[0] == spellings[1] and not checkpoint.category_ids
-    return (stated or usual) if respelled else names
+    return list(map(class_name, (stated or usual) if respelled else names))
 
 
 def _categories(cfg: Config, checkpoint: Checkpoint) -> list[Record]:

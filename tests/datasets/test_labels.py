@@ -264,7 +264,7 @@ def test_labels_that_cannot_be_meant_so_are_refused(tmp_path, content, message):
 
 def test_a_class_is_its_name(tmp_path):
     content = one_box(category_id=9)
-    content['categories'] += [dict(id=7, name='cell'), dict(id=9, name='cell')]
+    content['categories'] += [dict(id=7, name='cell'), dict(id=9, name='cell ')]
     labels = read_labels(write(tmp_path / 'l.json', content))
     assert labels.class_names == ['parent', 'cell'] and labels.category_of.tolist() == [1, 1]
     plain = dict(image_id='a', bbox=[1, 2, 3, 4], score=0.5)
@@ -284,6 +284,7 @@ def named(*names):
         (['a/1.png', 'a/2.png'], ['b/1.png', '2.png', 'C:\\d\\a\\1.png'], [1, 0]),
         (['1.png', 'a/1.png'], ['a/1.png', '1.png'], [1, 0]),
         (['1.png'], ['b/1.png', '1.png'], [0]),
+        (['\xe9.png'], ['e\u0301.png'], [0]),
         (['a/1.png', 'b/1.png'], ['1.png'], 'fits both'),
         (['1.png'], ['a/1.png', 'b/1.png'], 'both a/1.png and b/1.png'),
     ],

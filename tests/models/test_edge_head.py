@@ -172,10 +172,11 @@ def test_it_finds_each_edge_in_any_frame():
 
 
 def test_where_the_images_tell_nothing_boxes_stay():
-    (head, report), example = trained(informative=False), scene(informative=False)
-    refined = head(example.detections, example.view)
+    head, report = trained(informative=False)
     assert not report.moves and 'no gain' in str(report)
-    assert torch.equal(refined.bboxes, example.detections.bboxes)
+    examples = [scene(informative=False) for _ in range(30)]
+    refined = InstanceData.cat([head(e.detections, e.view) for e in examples])
+    assert torch.equal(refined.bboxes, torch.cat([e.detections.bboxes for e in examples]))
     assert refined.bbox_stds.mean().item() == pytest.approx(2.4, rel=0.35)
 
 

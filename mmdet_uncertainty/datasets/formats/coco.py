@@ -10,7 +10,7 @@ import numpy as np
 from ...errors import InputError
 from ...files import Record, read_json
 from ..labels import Labels
-from ..records import clean_records, four_numbers, id_key, xywh
+from ..records import class_name, clean_records, four_numbers, id_key, xywh
 from .splits import Splits, by_split
 
 _PATTERNS = ('*.json', 'annotations/*.json', '*/_annotations.coco.json', '*/labels.json')
@@ -52,7 +52,7 @@ def _clean_image(record: Record) -> Record:
 
 
 def _clean_category(record: Record) -> Record:
-    return record | dict(id=record['id'], name=str(record.get('name', record['id'])).strip())
+    return record | dict(id=record['id'], name=class_name(record.get('name', record['id'])))
 
 
 def _box(record: Record) -> list[float]:

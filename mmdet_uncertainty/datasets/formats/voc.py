@@ -9,7 +9,7 @@ from ...files import Record, list_files, read_bytes, read_lines
 from ..images import list_images
 from ..labels import Labels, annotation
 from ..paths import parts_of
-from ..records import four_numbers, xywh
+from ..records import class_name, four_numbers, xywh
 from .splits import Splits, by_split, subfolders
 
 _CORNERS = ('xmin', 'ymin', 'xmax', 'ymax')
@@ -50,7 +50,7 @@ def _image_folder(root: Path, images: Path | None) -> Path:
 
 
 def _object(node: ElementTree.Element) -> tuple[str, list[float], bool]:
-    name = (node.findtext('name') or '').strip()
+    name = class_name(node.findtext('name') or '')
     more = {a.findtext('name'): a.findtext('value') for a in node.iterfind('attributes/attribute')}
     if node.find('robndbox') is not None or float(more.get('rotation') or 0) % 180:
         raise ValueError(f'a box of {name!r} has a rotation, and must be upright')

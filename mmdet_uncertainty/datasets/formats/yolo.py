@@ -13,7 +13,7 @@ from ...files import Record, list_files, read_lines, read_text
 from ..images import image_size, list_images
 from ..labels import Labels, annotation
 from ..paths import parts_of
-from ..records import xywh
+from ..records import class_name, xywh
 from .splits import Splits, by_split, split_of, subfolders
 
 _CLASS_FILES = ('data.yaml', '*.yaml', '*.yml', 'classes.txt', '*.names', '*.labels')
@@ -26,7 +26,8 @@ def _description(file: Path) -> Record:
     try:
         content = yaml.load(read_text(file), yaml.BaseLoader)  # as text: a class can be `no`
     except (yaml.YAMLError, RecursionError) as error:
-        raise InputError(f'{file} is not valid YAML: {error}. Correct it.') from None
+        fault = ' '.join(str(error).split())
+        raise InputError(f'{file} is not valid YAML: {fault} Correct it.') from None
     return content if isinstance(content, dict) else {}
 
 
@@ -110,7 +111,7 @@ def _class_names(file: Path, about: Record) -> dict[int, str]:
     names = about.get('names')
     try:
         numbered = names.items() if isinstance(names, dict) else enumerate(names + [])  # type: ignore[operator]
-        return dict(sorted((int(number), str(name).strip()) for number, name in numbered))
+        return dict(sorted((int(number), class_name(name)) for number, name in numbered))
     except (TypeError, ValueError):
         raise InputError(f'{file} must list its classes under `names`. Add them.') from None
 
