@@ -99,8 +99,10 @@ def var_voting_nms_batch(
         MAX_CANDIDATES if max_num is None or max_num < 0 else min(int(max_num), MAX_CANDIDATES),
         bool(weight_by_score),
     )
-    most = max((len(image[0]) for image in images), default=0)
-    on_gpu = 0 < most * min(most, rule.max_num) <= _MAX_GPU_PAIRS and _suits_triton(images[0][0])
+    on_gpu = bool(images) and _suits_triton(images[0][0])
+    if on_gpu:
+        most = max(len(image[0]) for image in images)
+        on_gpu = 0 < most * min(most, rule.max_num) <= _MAX_GPU_PAIRS
     batch = _kernels('gpu' if on_gpu else 'cpu').vote_batch(images, rule)
     if vote:
         return batch

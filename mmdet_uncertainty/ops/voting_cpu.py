@@ -38,9 +38,8 @@ X1, Y1, X2, Y2, SCORE, LABEL, WEIGHT = (row * LANES for row in range(7))
 BLOCK = WEIGHT + 4 * LANES
 GONE = -1.0  # the score of a box that was picked or dropped; it still votes
 _UNKNOWN = np.int32(2**31 - 1)
-intrinsic: Callable[..., Kernel] = (
-    extending.intrinsic
-)  # its type hints count the context as a caller's argument
+# Its type hints count the context as a caller's argument.
+intrinsic: Callable[..., Kernel] = extending.intrinsic
 _SUMS = {'reassoc', 'contract', 'nsz', 'nnan', 'ninf'}
 
 
@@ -354,12 +353,8 @@ def _suppress_and_vote(
     groups = (blocks + span - 1) // span
     data, best = np.empty(blocks * BLOCK, boxes.dtype), np.empty(blocks + groups, boxes.dtype)
     bounds, leads = np.empty((4, len(best)), boxes.dtype), np.full((2, len(best)), _UNKNOWN)
-    zero, one, sums, near = (
-        real(0),
-        real(1),
-        np.empty(16, boxes.dtype),
-        np.empty(span + 1, np.int32),
-    )
+    zero, one = real(0), real(1)
+    sums, near = np.empty(16, boxes.dtype), np.empty(span + 1, np.int32)
     for block in range(blocks):
         used = min(LANES, entrants - block * LANES)
         _fill_block(data, bounds, block, order, used, (boxes, scores, stds, labels), by_score)

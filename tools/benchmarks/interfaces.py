@@ -18,7 +18,10 @@ def python_seconds(setup: str, work: str) -> float:
 
 def main() -> None:
     args = common.parser(__doc__).parse_args()
-    run, out = common.fit(args.work_dir / 'bccd_gfl_0', args.data / 'bccd'), args.work_dir / 'timed'
+    run, out = (
+        common.fit(args.work_dir / 'plain_bccd_gfl_0', args.data / 'bccd', '--no-edge-head'),
+        args.work_dir / 'timed',
+    )
     labels, photo = run / 'labels/val.json', min((args.data / 'bccd/images').iterdir())
     model = str(run / 'config.py'), str(run / 'model.pth')
     out.mkdir(exist_ok=True)
