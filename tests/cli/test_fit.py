@@ -246,10 +246,11 @@ def test_a_damaged_image_stops_fit_before_training(few, image, cli, tmp_path):
 @pytest.mark.parametrize('full, dtype, suffix', [(4095, np.uint16, 'png'), (1, np.float32, 'tif')])
 def test_deep_images_give_what_their_8_bit_twins_do(run, few, image, tmp_path, full, dtype, suffix):
     labels = open_labelled_images(few)
+    lossless = [cv2.IMWRITE_TIFF_COMPRESSION, 1] if suffix == 'tif' else []
     for index, record in enumerate(labels.images):
         pixels = cv2.imread(str(labels.path(index))) * (full / 255)
         record['file_name'] = f'{index}.{suffix}'
-        cv2.imwrite(str(tmp_path / record['file_name']), pixels.astype(dtype))
+        cv2.imwrite(str(tmp_path / record['file_name']), pixels.astype(dtype), lossless)
     (tmp_path / 'train.json').write_text(labels.as_json())
     shutil.copy(run / 'labels/val.json', tmp_path / 'val.json')
     deep = fit(tmp_path, work_dir=tmp_path / 'run', init=run, iterations=2, lr=1e-9)
