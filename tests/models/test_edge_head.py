@@ -122,6 +122,18 @@ def test_unfrozen_it_leaves_the_detectors_gradients_as_they_are():
         torch.testing.assert_close(ours.grad, theirs.grad)
 
 
+@pytest.mark.skipif(torch.__version__ < '2.4', reason='its CPU autocast lacks ops')
+def test_it_trains_and_predicts_under_autocast():
+    model = build(with_edge_head(FAMILIES['gfl'][0]))
+    load_state_dict(model, model.state_dict())
+    with torch.autocast('cpu', torch.bfloat16):
+        loss = total_loss(model.train(), *batch())
+        detections = predict(model)[0]
+    loss.backward()
+    assert model.edge_head.likelihood[-1].weight.grad.abs().sum() > 0
+    assert detections.bboxes.dtype is torch.float32 and (detections.bbox_stds > 0).all()
+
+
 def scene(informative=True):
     """A bright box on a map of stride 4, and a detection whose edges are each a few pixels off."""
     start = 20 + 15 * torch.rand(2)
