@@ -11,7 +11,7 @@ from mmengine.dist import all_gather_object, get_dist_info
 from ..compat.distributed import process_group
 from ..datasets.folder import open_labelled_images
 from ..datasets.images import list_images, read_image
-from ..datasets.labels import Labels
+from ..datasets.labels import Labels, own_id
 from ..datasets.results import to_records
 from ..engine.inference import Inference
 from ..errors import InputError, check_range
@@ -97,11 +97,7 @@ def predict(
     listed, out = _listed(list(map(Path, sources)), Path(images) if images else None), Path(out)
     categories = model.categories
     if listed.categories:  # a class is its name, and its id is that of the labels at hand
-        ids = {
-            category['name']: category['id']
-            for category in listed.categories
-            if not category.get('no_id')
-        }
+        ids = {category['name']: own_id(category) for category in listed.categories}
         categories = [dict(id=ids.get(name), name=name) for name in classes]
     names = [picture_name(image['file_name']) for image in listed.images]
     clashes = Counter(names)
@@ -118,8 +114,9 @@ def predict(
                 raise
             return str(error)
         pred = sample.pred_instances.to_dict()
-        for folder in folders:
+        if folders:
             rgb = read_image(path)[..., ::-1]
+        for folder in folders:
             if folder.name == FOLDERS[0]:
                 save_picture(draw_detections(rgb, pred, classes, score_thr), folder / names[index])
             else:

@@ -43,8 +43,8 @@ def with_marks(labels: Labels) -> Labels:
     return dataclasses.replace(labels, images=images)
 
 
-def marks_of(*parts: Labels) -> set[str]:
-    return {mark for labels in parts for image in labels.images for mark in image['marks']}
+def marks_of(labels: Labels) -> set[str]:
+    return {mark for image in labels.images for mark in image['marks']}
 
 
 def marks_of_copies(labels: Labels, among: Labels) -> set[str]:

@@ -125,6 +125,11 @@ class Labels:
         return '; '.join(f'{count} {reason}' for reason, count in self.dropped.items())
 
 
+def own_id(category: Record) -> object:
+    """A category's id, or ``None`` where ``with_categories`` gave it only a placeholder."""
+    return None if category.get('no_id') else category['id']
+
+
 def annotation(number: int, image: int, category: int, box: list[float], crowd: bool) -> Record:
     """A clean record, for a format that has only these. ``box`` is xywh."""
     ids = dict(id=number, image_id=image, category_id=category)

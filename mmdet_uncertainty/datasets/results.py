@@ -12,7 +12,7 @@ from pycocotools import mask as coco_masks
 
 from ..errors import InputError
 from ..files import Record, read_json
-from .labels import Labels
+from .labels import Labels, own_id
 from .paths import PathIndex, parts_of
 from .records import class_name, clean_records, corners, four_numbers, id_key, xywh
 
@@ -69,8 +69,7 @@ def std_fields(pred: Record) -> list[Record]:
 
 
 def class_fields(category: Record) -> Record:
-    number = None if category.get('no_id') else category['id']
-    return dict(category_id=number, category_name=category['name'])
+    return dict(category_id=own_id(category), category_name=category['name'])
 
 
 def to_records(pred: Record, categories: Sequence[Record], **image: object) -> list[Record]:

@@ -106,6 +106,12 @@ def names_vote(node: Node | None) -> bool:
     return type_name(node or {}) == NMS_TYPE
 
 
+def vote_hook_options(cfg: Node) -> list[dict[str, object]]:
+    """The options of each of a config's ``custom_hooks`` that has our type."""
+    hooks = filter(names_vote, cfg.get('custom_hooks') or ())
+    return [{k: v for k, v in hook.items() if k not in ('type', 'priority')} for hook in hooks]
+
+
 def _cap(*limits: int | None) -> int:
     return min((limit for limit in limits if limit and limit > 0), default=-1)
 

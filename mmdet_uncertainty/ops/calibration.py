@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
+from . import offsets
 from .boxes import edge_sides
 
 FORMAT_VERSION = 2
@@ -57,7 +58,7 @@ class Calibration:
         curve = (log_pieces(stds / sides, self.knots) * stds.new_tensor(self.powers)).sum(dim=-1)
         stds = scales * sides**self.size_power * curve.exp()
         margin = stds * stds.new_tensor(self.class_multiples)[labels, None]
-        outward = stds.new_tensor([-1, -1, 1, 1])
+        outward = offsets.outward(stds)
         # A matched object always holds the box's centre, so the inner box can stop there.
         return stds, boxes - outward * margin.minimum(sides / 2), boxes + outward * margin
 

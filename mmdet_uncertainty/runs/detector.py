@@ -24,7 +24,7 @@ from ..files import PathLike, Record
 from ..models.box_stage import box_stage, switch_voting_on
 from ..models.detector import CALIBRATION_KEY
 from ..models.guards import LoadReport
-from ..models.suppression import names_vote
+from ..models.suppression import vote_hook_options
 from .checkpoints import Checkpoint, read_checkpoint
 from .config import read_config
 from .folder import model_files
@@ -106,8 +106,8 @@ def build_detector(cfg: Config) -> BaseDetector:
         raise InputError(f"The config's model does not build: {error}") from None
     if not box_stage(model):
         raise InputError(f'{type(model).__name__} has no box head. Give a detector of boxes.')
-    for hook in filter(names_vote, cfg.get('custom_hooks') or ()):
-        switch_voting_on(model, **{k: v for k, v in hook.items() if k not in ('type', 'priority')})
+    for options in vote_hook_options(cfg):
+        switch_voting_on(model, **options)
     model.cfg = cfg
     return model
 

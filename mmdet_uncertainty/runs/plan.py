@@ -9,8 +9,9 @@ from mmengine.config import Config, ConfigDict
 from ..config_tree import all_dicts, final_head_cfg, final_test_cfg, innermost, type_name
 from ..datasets.depth import range_of
 from ..datasets.images import FULL_DEPTH
+from ..datasets.labels import own_id
 from ..errors import InputError
-from ..models.suppression import NMS_TYPE, as_soft_nms, as_voting, names_vote
+from ..models.suppression import as_soft_nms, as_voting, names_vote, vote_hook_options
 from ..progress import say
 from .config import RUN_DIR
 from .splits import RunData
@@ -54,12 +55,11 @@ def use_suppression(cfg: Config, votes: bool, soft: bool) -> None:
     test_cfg, hooks = final_test_cfg(cfg.model), cfg.get('custom_hooks') or ()
     if not test_cfg.get('nms') and soft:
         raise InputError('This detector has no NMS to make soft. Leave out --soft-nms.')
-    for hook in filter(names_vote, hooks):
-        options = {key: value for key, value in hook.items() if key not in ('type', 'priority')}
+    for options in vote_hook_options(cfg):
         test_cfg.nms = as_voting(test_cfg, **options).nms
     cfg.custom_hooks = [hook for hook in hooks if not names_vote(hook)]
     if votes and test_cfg.get('nms'):
-        test_cfg.nms = dict(as_voting(test_cfg).nms, type=NMS_TYPE)
+        test_cfg.nms = as_voting(test_cfg).nms
     if soft:
         test_cfg.nms = as_soft_nms(test_cfg)
 
@@ -126,7 +126,7 @@ def _use_depth(cfg: Config, data: RunData) -> None:
 def use_data(cfg: Config, data: RunData, image_dirs: dict[str, str]) -> None:
     """Point the config at the run's train.json and val.json, and set its classes."""
     categories = data.train.categories
-    ids = [None if category.get('no_id') else category['id'] for category in categories]
+    ids = [own_id(category) for category in categories]
     metainfo = dict(classes=data.train.class_names, category_ids=ids)
     for node in all_dicts(
         [cfg.model.get(k) for k in ('bbox_head', 'roi_head', 'mask_head', 'train_cfg')]

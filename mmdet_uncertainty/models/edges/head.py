@@ -107,11 +107,11 @@ class EdgeHead(nn.Module):
             return boxes[:, :2, None] + sides[:, :2, None] * parts
 
         steps = (sides * offsets.outward(boxes))[..., None] * offsets.centres(boxes, _ACROSS)
-        across, along = boxes[..., None] + steps, spread(_ALONG)
+        across, along, grid = boxes[..., None] + steps, spread(_ALONG), spread(_INSIDE)
         upright, level, inside = table.read(
             (across[:, 0::2].flatten(1), along[:, 1]),
             (along[:, 0], across[:, 1::2].flatten(1)),
-            (spread(_INSIDE)[:, 0], spread(_INSIDE)[:, 1]),
+            (grid[:, 0], grid[:, 1]),
         )
         upright = upright.unflatten(2, (2, _ACROSS)).transpose(1, 2)
         level = level.unflatten(1, (2, _ACROSS)).transpose(2, 3)
