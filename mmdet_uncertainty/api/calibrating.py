@@ -7,11 +7,12 @@ from pathlib import Path
 
 from mmdet.models import BaseDetector
 
+from ..calibration import Targets
 from ..datasets.folder import for_classes, open_labelled_images
-from ..datasets.identity import marks_of, with_marks, without
+from ..datasets.identity import marks_of, split, with_marks, without
 from ..datasets.labels import Labels
 from ..engine.tuning import calibrate_model, require_stds
-from ..errors import InputError, check_range
+from ..errors import InputError
 from ..files import PathLike, Record, read_json, write_json, write_text
 from ..models.detector import CALIBRATION_KEY
 from ..ops.calibration import Calibration
@@ -22,6 +23,8 @@ from ..runs.detector import choose_device, detector_from, trained_on
 from ..runs.folder import LABELS, METRICS, MODEL, REPORT, RESULTS, RunFolder, model_files
 from ..runs.scoring import write_scores
 
+_OF_A_CALIBRATION = ('calibration', 'uncertainty', 'chances', 'covers')
+_MIN_HELD_OUT = 20  # objects
 _NO_FIGURES = (
     'The run has no val images at hand that its calibration has not seen, so its error bars have '
     'no scores. `predict` and `evaluate` on other images give them.'
@@ -50,6 +53,38 @@ def _unseen(labels: Labels, model: BaseDetector, checkpoint: Checkpoint) -> Labe
     return unseen
 
 
+def _held_out(run: RunFolder | None, model: BaseDetector, used: set[str]) -> list[Labels]:
+    """The run's own calibration and tuning images, less the ``used``, if enough are at hand."""
+    try:
+        files = [run.file(f'{LABELS}/{name}.json') for name in ('calibrate', 'tune') if run]
+        parts = [for_classes(open_labelled_images(file), model.categories) for file in files]
+        parts = [without(with_marks(part), used) for part in parts]
+    except InputError:
+        return []
+    return parts if parts and (~parts[0].crowd).sum() >= _MIN_HELD_OUT else []
+
+
+def _calibrate(
+    model: BaseDetector,
+    content: Checkpoint,
+    unseen: Labels,
+    targets: Targets,
+    run: RunFolder | None,
+) -> set[str]:
+    """Returns the marks of the images that it used."""
+    used, held_out = marks_of(unseen), list[Labels]()
+    if targets.recall:
+        held_out = _held_out(run, model, used | (content.marks('trained_on') or set()))
+        if not held_out:
+            *held_out, unseen = split(unseen, len(unseen.images) // 3)
+            say(
+                f'The run has no held-out images of its own at hand, so {len(held_out[0].images)} '
+                'of these scale σ and choose the threshold, and the rest make the promise.'
+            )
+    calibrate_model(model, content.weights, unseen, targets, held_out)
+    return used.union(*map(marks_of, held_out))
+
+
 def _write_figures(run: RunFolder, folder: Path, model: BaseDetector, used: set[str]) -> None:
     """The run's figures for its new calibration, on the val images that did not make it."""
     old = read_json(run.file(METRICS)) if run.file(METRICS).exists() else {}
@@ -71,8 +106,8 @@ def _write_figures(run: RunFolder, folder: Path, model: BaseDetector, used: set[
     for name in (METRICS, REPORT, RESULTS):
         if run.file(name).exists():
             shutil.copy(run.file(name), folder / 'log' / f'earlier-{name}')
-    kept = {key: value for key, value in old.items() if key not in ('calibration', 'uncertainty')}
-    new = dict(calibration=vars(model.calibration)) if model.calibration else {}
+    kept = {key: value for key, value in old.items() if key not in _OF_A_CALIBRATION}
+    new = dict(calibration=model.calibration.summary()) if model.calibration else {}
     write_json(folder / METRICS, kept | new, indent=1)
     write_json(folder / RESULTS, [])
     write_text(folder / REPORT, f'<!doctype html><meta charset="utf-8"><p>{_NO_FIGURES}</p>\n')
@@ -86,6 +121,8 @@ def calibrate(
     images: PathLike | None = None,
     level: float = 0.9,
     min_score: float = 0.3,
+    recall: float | None = None,
+    min_size: float = 0,
     out: PathLike | None = None,
     remove: bool = False,
     device: str | None = None,
@@ -98,12 +135,14 @@ def calibrate(
         images: their folder, where the labels do not tell.
         level: the share of boxes to cover.
         min_score: of the detections to cover.
+        recall: also promise that, on average, this share of an image's objects lie wholly inside
+            a cover of their class. Missed objects count.
+        min_size: that promise leaves out objects with a shorter side, in pixels.
         out: a new checkpoint. Without it the run's own is replaced, and its figures with it.
         remove: go back to raw σ; takes no ``labels``.
     """
-    check_range('--level', level, 0.01, 0.9999)
-    check_range('--min-score', min_score, 0, 1)
-    if remove == bool(labels):
+    targets = Targets(level, min_score, recall, min_size)
+    if remove == bool(labels) or remove and recall:
         raise InputError('calibrate needs a run, and either labels or --remove.')
     folder, source = RunFolder(Path(run)), model_files(run, checkpoint)[1]
     in_place = out is None or Path(out).resolve() == Path(source).resolve()
@@ -112,14 +151,17 @@ def calibrate(
     with folder.locked() if in_place else contextlib.nullcontext():
         config, source = model_files(run, checkpoint)
         content, used, left_out = read_checkpoint(source), set[str](), 0
-        content.weights.pop(CALIBRATION_KEY, None)
+        earlier = content.weights.pop(CALIBRATION_KEY, None)
         model = detector_from(read_config(config), content, choose_device(device))
         require_stds(model)
         if labels:
             given = open_labelled_images(Path(labels), Path(images) if images else None)
             unseen = _unseen(with_marks(for_classes(given, model.categories)), model, content)
-            calibrate_model(model, content.weights, unseen, level, min_score)
-            used, left_out = marks_of(unseen), len(given.images) - len(unseen.images)
+            used = _calibrate(model, content, unseen, targets, None if checkpoint else folder)
+            left_out = len(given.images) - len(unseen.images)
+            with contextlib.suppress(InputError):  # a damaged one is what `calibrate` mends
+                if earlier is not None and Calibration.from_tensor(earlier).promise and not recall:
+                    say('The earlier promise of recall ends here. --recall makes a new one.')
         if out and not in_place:
             content.write(Path(out))
             return CalibrationResult(Path(out), model.calibration, left_out)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from mmengine.structures import InstanceData
 
-from ..datasets.results import FIELDS
+from ..datasets.results import COVER, FIELDS
 from ..errors import InputError
 from ..files import Record
 
@@ -43,6 +43,12 @@ class Detections:
     outer: np.ndarray | None = None
     """``(N, 4)``: for ``level`` of the boxes, all four true edges lie between these two."""
     level: float | None = None
+    probabilities: np.ndarray | None = None
+    """``(N,)``, once calibrated: the chance of being a real object of that class."""
+    cover: np.ndarray | None = None
+    """``(N, 4)``, with a promise: on average, ``recall`` of an image's objects lie inside one of
+    their class. A row is NaN where the promise does not count the detection."""
+    recall: float | None = None
     masks: np.ndarray | None = None
     """``(N, H, W)`` booleans, from a model that has them."""
     path: Path | None = None
@@ -53,12 +59,13 @@ class Detections:
         cls, instances: InstanceData, classes: Sequence[str], path: Path | None = None
     ) -> 'Detections':
         """From MMDetection's ``pred_instances``."""
-        names = [field[:2] for field in FIELDS] + [(n, n) for n in ('scores', 'labels', 'masks')]
+        names = [field[:2] for field in (*FIELDS, COVER)]
+        names += [(name, name) for name in ('scores', 'labels', 'probabilities', 'masks')]
         arrays = {
             ours: instances.get(own).numpy(force=True) for ours, own in names if own in instances
         }
-        level = instances.get('coverage_level')
-        return cls(names=np.array(classes)[arrays['labels']], level=level, path=path, **arrays)
+        arrays |= dict(level=instances.get('coverage_level'), recall=instances.get('recall_level'))
+        return cls(names=np.array(classes)[arrays['labels']], path=path, **arrays)
 
     def __len__(self) -> int:
         return len(self.scores)
@@ -69,7 +76,7 @@ class Detections:
         return dataclasses.replace(self, **arrays)
 
     def to_supervision(self) -> 'supervision.Detections':
-        """``data`` has ``class_name``, ``stds`` and, once calibrated, ``inner`` and ``outer``."""
+        """``data`` has ``class_name``, ``stds``, and what a calibration adds."""
         try:
             import supervision
         except ImportError:
@@ -77,6 +84,7 @@ class Detections:
                 'to_supervision needs one more package: pip install supervision'
             ) from None
         data = dict(class_name=self.names, stds=self.stds, inner=self.inner, outer=self.outer)
+        data |= dict(probabilities=self.probabilities, cover=self.cover)
         present: Record = {name: values for name, values in data.items() if values is not None}
         return supervision.Detections(
             self.boxes, self.masks, self.scores, self.labels, data=present

@@ -13,17 +13,17 @@ from mmdet.models import BaseDetector
 from mmengine.config import Config
 from mmengine.dist import get_world_size, is_main_process
 
+from ..calibration import Targets
 from ..compat.distributed import process_group
 from ..config_tree import final_test_cfg, type_name
 from ..datasets.generated import generate_folder
-from ..datasets.identity import marks_of
+from ..datasets.identity import marks_of, split
 from ..engine.comparing import Comparison
 from ..engine.edge_training import EdgeReport, choose_weights, examples_of, train_edge_head
 from ..engine.inference import Inference
 from ..engine.training import RESUME_FILE, TRAINED_FILE, train
 from ..engine.tuning import calibrate_model, candidates_of, tune_spread
-from ..errors import InputError, check_range
-from ..evaluation.matching import MIN_SCORE
+from ..errors import InputError
 from ..files import PathLike, Record, write_text
 from ..models.detector import CALIBRATION_KEY
 from ..models.suppression import VoteSettings
@@ -34,6 +34,7 @@ from ..runs.config import RUN_DIR, Overrides, parse_overrides, portable_text, re
 from ..runs.detector import choose_device, detector_from
 from ..runs.folder import CONFIG, LABELS, MODEL, RunFolder
 from ..runs.scoring import write_scores
+from ..runs.splits import PROMISE_SHARE
 from .planning import Plan, Request, make_plan
 
 _PLAN, _START = 'plan.py', 'start.pth'
@@ -96,9 +97,27 @@ def _add_edge_head(model: BaseDetector, plan: Plan) -> EdgeReport:
     return choose_weights(model.edge_head, snapshots, examples)
 
 
+def _calibrate(model: BaseDetector, trained: Checkpoint, plan: Plan, targets: Targets) -> str:
+    """Returns why a promise was refused, if it was. The trained model is worth keeping anyway."""
+    data, refusal = plan.data, ''
+    if targets.recall:
+        own, scaling = split(data.calibrate, round(PROMISE_SHARE * len(data.calibrate.images)))
+        try:
+            calibrate_model(model, trained.weights, own, targets, [scaling, data.tune])
+            return ''
+        except InputError as error:
+            refusal = str(error)
+    try:
+        calibrate_model(model, trained.weights, data.calibrate, Targets(targets.level))
+    except InputError as error:
+        say(f'σ stays raw. {error} `mmdet-uncertainty calibrate` can do it later.')
+    return refusal
+
+
 def _finish(
-    plan: Plan, trained: Checkpoint, folder: Path, device: torch.device, level: float | None
-) -> FitResult:
+    plan: Plan, trained: Checkpoint, folder: Path, device: torch.device, targets: Targets | None
+) -> tuple[FitResult, str]:
+    """Also returns why a promise was refused, if it was."""
     data, cfg = plan.data, Config(plan.final.to_dict())
     weights = trained.weights
     weights.pop(CALIBRATION_KEY, None)
@@ -127,15 +146,10 @@ def _finish(
     model = detector_from(read_config(folder / CONFIG), checkpoint, device)
     if isinstance(vote := model.suppression(), VoteSettings):
         about['vote'] = vars(vote)
-    try:
-        if level is not None:
-            calibrate_model(model, weights, data.calibrate, level, MIN_SCORE)
-    except InputError as error:  # the trained model is worth keeping all the same
-        say(f'σ stays raw. {error} `mmdet-uncertainty calibrate` can do it later.')
+    refusal = _calibrate(model, checkpoint, plan, targets) if targets else ''
     checkpoint.write(folder / MODEL)
-    return FitResult(
-        folder, write_scores(folder, model, data.val, about), report, model.calibration
-    )
+    metrics = write_scores(folder, model, data.val, about)
+    return FitResult(folder, metrics, report, model.calibration), refusal
 
 
 def fit(
@@ -152,6 +166,8 @@ def fit(
     image_size: int | None = None,
     lr: float | None = None,
     level: float = 0.9,
+    recall: float | None = None,
+    min_size: float = 0,
     no_calibrate: bool = False,
     no_edge_head: bool = False,
     soft_nms: bool = False,
@@ -175,6 +191,9 @@ def fit(
         image_size: the longer side, in pixels, at which the network sees an image.
         lr: the peak learning rate.
         level: the coverage to calibrate for.
+        recall: also promise this, as ``calibrate`` does. More images are held out for it. If it
+            is out of reach, the run is saved without a promise, and ``InputError`` is raised.
+        min_size: that promise leaves out objects with a shorter side, in pixels.
         no_calibrate: leave σ raw.
         no_edge_head: leave the edge head out; σ then comes from ``KLLoss``.
         soft_nms: replace the config's suppression with gaussian soft-NMS.
@@ -183,7 +202,9 @@ def fit(
         overwrite: replace the run in ``work_dir``, once the new one is whole.
         cfg_options: ``KEY=VALUE`` words, or a dictionary, that change the config.
     """
-    check_range('--level', level, 0.01, 0.9999)
+    targets = Targets(level, recall=recall, min_size=min_size)
+    if recall and no_calibrate:
+        raise InputError('--recall needs a calibration. Leave out --no-calibrate.')
     run, place = RunFolder(Path(work_dir).resolve()), choose_device(device)
     if retrofit and Path(retrofit).resolve() in (run.path, run.path / MODEL):
         raise InputError(f'{retrofit} is in --work-dir, and would be overwritten. Use another.')
@@ -202,7 +223,7 @@ def fit(
                 Path(data or folder / 'generated'), not data, config, retrofit, init,
                 Path(holdout) if holdout else None, Path(images) if images else None, iterations,
                 batch_size, image_size, lr, not no_edge_head, soft_nms, seed,
-                parse_overrides(cfg_options),
+                parse_overrides(cfg_options), recall,
             )  # fmt: skip
             if request.generated:
                 say('Generating images whose true uncertainty is known.')
@@ -222,8 +243,13 @@ def fit(
             return FitResult(run.path)
         trained = read_checkpoint(folder / TRAINED_FILE) if plan.training else plan.start
         assert trained
-        result = _finish(plan, trained, folder, place, None if no_calibrate else level)
+        result, refusal = _finish(plan, trained, folder, place, None if no_calibrate else targets)
         for name in (_PLAN, _START, RESUME_FILE, TRAINED_FILE):
             (folder / name).unlink(missing_ok=True)
         run.commit(folder)
+    if refusal:
+        raise InputError(
+            f'{refusal} The run in {work_dir} is whole, but has no promise; `mmdet-uncertainty '
+            'calibrate RUN LABELS --recall` makes one.'
+        )
     return dataclasses.replace(result, work_dir=run.path)

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import math
 from pathlib import Path
 
 from mmdet.apis import DetInferencer
@@ -9,6 +10,7 @@ from mmdet.models import BaseDetector
 from mmdet.structures import DetDataSample
 from mmengine.visualization import Visualizer
 
+from ..datasets.results import FIELDS, SHARED
 from ..files import PathLike, Record, write_json
 from ..runs.detector import choose_device, load_detector
 
@@ -16,8 +18,10 @@ from ..runs.detector import choose_device, load_detector
 class UncertaintyInferencer(DetInferencer):
     """Called like ``DetInferencer``. Each prediction also has ``bbox_stds`` and ``calibrated``.
 
-    Once calibrated, it has ``inner_bboxes``, ``outer_bboxes``, ``raw_bbox_stds`` and
-    ``coverage_level`` too. Boxes are xyxy. Where two images would share a file, such as a.jpg and
+    Once calibrated, it has ``inner_bboxes``, ``outer_bboxes``, ``raw_bbox_stds``,
+    ``probabilities`` and ``coverage_level`` too, and with a promise of recall ``cover_bboxes``,
+    which has ``None`` for a detection that is not counted.
+    Boxes are xyxy. Where two images would share a file, such as a.jpg and
     a.png, the later one's gets a number: ``a-2.json``.
 
     Args:
@@ -60,12 +64,14 @@ class UncertaintyInferencer(DetInferencer):
 
     def pred2dict(self, data_sample: DetDataSample, pred_out_dir: str = '') -> Record:
         result, pred = super().pred2dict(data_sample), data_sample.pred_instances
-        for field in ('bbox_stds', 'raw_bbox_stds', 'inner_bboxes', 'outer_bboxes'):
+        for field in (*(field for _, field, _ in FIELDS[1:]), 'probabilities'):
             if field in pred:
                 result[field] = pred.get(field).tolist()
+        if 'cover_bboxes' in pred:
+            covers = pred.cover_bboxes.tolist()
+            result['cover_bboxes'] = [None if math.isnan(box[0]) else box for box in covers]
         result['calibrated'] = 'coverage_level' in pred
-        if result['calibrated']:
-            result['coverage_level'] = pred.coverage_level
+        result |= {key: pred.get(key) for key in SHARED if key in pred}
         if pred_out_dir:
             image = data_sample.get('img_path') or str(self.num_predicted_imgs)
             self.num_predicted_imgs += not data_sample.get('img_path')

@@ -7,6 +7,7 @@ import torch
 from mmengine.config import Config
 from mmengine.dist import get_world_size
 
+from ..calibration.recall import check_images
 from ..config_tree import final_head_cfg, type_name
 from ..datasets.identity import without
 from ..engine.edge_training import Schedule, usual_steps
@@ -20,7 +21,7 @@ from ..runs.checkpoints import Checkpoint, read_checkpoint
 from ..runs.config import RUN_DIR, Overrides, apply_overrides, check_overrides_hold, read_config
 from ..runs.detector import build_detector, class_names, detector_from, trained_on
 from ..runs.folder import CONFIG, MODEL, model_files
-from ..runs.splits import RunData, categories_of, open_data, split_data
+from ..runs.splits import PROMISE_SHARE, RunData, categories_of, open_data, open_holdout, split_data
 from ..shipped import find_config
 
 _DEFAULT_PASSES = 12
@@ -45,6 +46,7 @@ class Request:
     soft_nms: bool
     seed: int
     overrides: Overrides
+    recall: float | None
 
     def __post_init__(self) -> None:
         check_range('--iterations', self.iterations, 1, 10**9)
@@ -132,7 +134,10 @@ def _data_of(request: Request, cfg: Config, start: Checkpoint | None) -> tuple[R
     # A run of ours says which images it left out. Any other checkpoint may have seen them all.
     spare = len(without(train, seen).images) if start and start.marks('trained_on') else 0
     train_is_seen = bool(request.retrofit) and spare < min(0.1 * len(train.images), 1000)
-    data = split_data(train, val, request.holdout, categories, seen, train_is_seen)
+    held = request.holdout and open_holdout(request.holdout, request.images)
+    data = split_data(train, val, held, categories, seen, train_is_seen, request.recall)
+    if request.recall:
+        check_images(request.recall, round(PROMISE_SHARE * len(data.calibrate.images)))
     sizes = ', '.join(f'{name} {len(part.images)}' for name, part in vars(data).items())
     say(f'Classes: {len(categories)}. Images: {sizes}.')
     if val and len(data.val.images) < len(val.images):

@@ -1,4 +1,4 @@
-"""Rank a data set's labels by how far they lie from the model's boxes. Changes no label."""
+"""Find misplaced, missing, spurious and misnamed labels. Changes no label."""
 
 import argparse
 
@@ -7,8 +7,12 @@ from .common import add_device, add_images, add_model_argument, exactly, model_o
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_argument(parser, 'LABELS', '; then the COCO, YOLO or Pascal VOC labels to check')
-    parser.add_argument('--out', required=True, metavar='DIR', help='gets audit.html and audit.csv')
-    parser.add_argument('--top', type=int, help='labels on the page (default: 60)')
+    parser.add_argument('--out', required=True, metavar='DIR', help='gets audit.html and four CSVs')
+    parser.add_argument('--top', type=int, help='of each kind on the page (default: 60)')
+    text = "train K models with RUN's config, so that none judges an image that it has seen"
+    parser.add_argument('--folds', type=int, metavar='K', help=text)
+    parser.add_argument('--iterations', type=int, help="--folds: steps (default: the config's)")
+    parser.add_argument('--init', metavar='CHECKPOINT', help='--folds: the weights to start from')
     add_images(parser)
     add_device(parser)
 
@@ -16,7 +20,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from ..api.auditing import audit
     from ..progress import say
+    from ..visualization.audit_page import TABLES, WORTH_A_LOOK
 
     options, rest = model_options(args, at_least=1)
     result = audit(labels=exactly(1, rest, 'labels')[0], **options)
-    say(f'Ranked {len(result.ranked)} labels. Wrote audit.html and audit.csv to {result.out}.')
+    for kind, rows in result.tables.items():
+        count = sum(row['doubt'] >= WORTH_A_LOOK for row in rows)
+        say(f'{kind.replace("_", " ").capitalize()}: {count} worth a look, in {TABLES[kind]}.')
+    say(f'Wrote these and audit.html to {result.out}.')

@@ -2,7 +2,15 @@
 
 import argparse
 
-from .common import add_device, add_images, add_model_argument, exactly, model_options
+from .common import (
+    add_device,
+    add_images,
+    add_model_argument,
+    add_promise,
+    exactly,
+    model_options,
+    say_promise,
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -10,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add('--level', type=float, help='share of boxes to cover (default: 0.9)')
     add('--min-score', type=float, help='of the detections to cover (default: 0.3)')
+    add_promise(parser)
     add('--out', metavar='CHECKPOINT', help="(default: RUN's own model.pth)")
     add('--remove', action='store_true', help='go back to raw σ')
     add_images(parser)
@@ -27,4 +36,5 @@ def run(args: argparse.Namespace) -> None:
     )
     if fitted := result.calibration:
         say(f'Calibrated for {percent(fitted.level)} on {fitted.matches} matched detections.')
+        say_promise(fitted.promise)
     say(f'Wrote {result.checkpoint}.')

@@ -4,8 +4,9 @@ An option that is left out is not passed on, so each default stands once, in ``a
 """
 
 import argparse
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from ..errors import InputError
 from ..files import Record
@@ -45,6 +46,25 @@ def add_images(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         '--images', metavar='DIR', help='where the images are, if labels do not say'
     )
+
+
+def add_promise(parser: argparse.ArgumentParser) -> None:
+    text = "promise that this share of an image's objects lie inside a cover, on average"
+    parser.add_argument('--recall', type=float, help=text)
+    parser.add_argument('--min-size', type=float, help='of the objects that --recall counts, in px')
+
+
+def say_promise(promise: Mapping[str, Any] | None) -> None:
+    from ..progress import percent, say
+
+    if promise:
+        say(
+            f"On average, {percent(promise['recall'])} of an image's objects lie inside a cover: a "
+            f'detection that scores {promise["score_thr"]} or more, grown by '
+            f'{promise["margin"]:.2f} σ. On the {promise["images"]} images that showed it, that '
+            f'made {promise["covers_per_object"]:.2f} covers for each object, and the median cover '
+            f"had {promise['median_growth']:.2f} times its box's area."
+        )
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -25,7 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from ..api.evaluating import evaluate
     from ..evaluation.controls import CONTROLS
-    from ..evaluation.summary import describe_matches, score_rows
+    from ..evaluation.summary import chance_rows, describe_matches, score_rows
+    from ..evaluation.verdict import judge
 
     result = evaluate(**options_of(args))
     figures = result.figures
@@ -39,4 +40,9 @@ def run(args: argparse.Namespace) -> None:
         print_table(('', *columns), [(name, *map(row.get, columns)) for name, row in rows.items()])
         if scores := result.uncertainty:
             print('\n' + describe_matches(scores))
-            print_table(('', 'model (95% interval)', *CONTROLS.values()), score_rows(scores))
+            header = '', 'model (95% interval)', *CONTROLS.values()
+            print_table(header, [(title, *cells) for title, _, *cells in score_rows(scores)])
+        if chances := chance_rows(figures['chances']):
+            print()
+            print_table(('', 'probability', 'score'), [(row[0], *row[2:]) for row in chances])
+        print('', *(f'{each.topic}. {each.text}' for each in judge(figures).findings), sep='\n')

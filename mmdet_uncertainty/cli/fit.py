@@ -2,7 +2,7 @@
 
 import argparse
 
-from .common import add_device, add_images, options_of, print_table
+from .common import add_device, add_images, add_promise, options_of, print_table, say_promise
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add('--lr', type=float, help="the peak learning rate (default: the config's)")
     add('--level', type=float, help='coverage to calibrate for (default: 0.9)')
+    add_promise(parser)
     add('--no-calibrate', action='store_true', help='leave σ raw')
     add('--no-edge-head', action='store_true', help='take σ from KLLoss, and move no edge again')
     add('--soft-nms', action='store_true', help="in place of the config's suppression")
@@ -47,6 +48,7 @@ def run(args: argparse.Namespace) -> None:
         say(str(result.edge_head))
     if 'uncertainty' in result.metrics:
         say(describe_matches(result.metrics['uncertainty']))
+    say_promise(result.calibration and result.calibration.promise)
     soft, plain = (rows.get(name, {}).get('AP') for name in ('soft-NMS', 'NMS'))
     if soft and plain and not list(rows)[-1].startswith('soft'):
         say(f'The detector keeps its own NMS. --soft-nms would change AP by {soft - plain:+.1f}.')

@@ -62,6 +62,11 @@ class Labels:
     def crowd(self) -> np.ndarray:
         return np.array([record['iscrowd'] for record in self.annotations], bool)
 
+    @cached_property
+    def listed(self) -> np.ndarray:
+        """By class: whether the labels know it. If not, its detections are neither true nor false."""
+        return np.array([not category.get('unlisted') for category in self.categories], bool)
+
     @property
     def class_names(self) -> list[str]:
         return [category['name'] for category in self.categories]
@@ -82,6 +87,8 @@ class Labels:
             c | dict(id=lowest - place, no_id=True) if c['id'] is None else c
             for place, c in enumerate(categories, 1)
         ]
+        known = {name for name, listed in zip(self.class_names, self.listed) if listed}
+        categories = [c if c['name'] in known else c | dict(unlisted=True) for c in categories]
         wanted = {category['name']: category['id'] for category in categories}
         names = {category['id']: category['name'] for category in self.categories}
         annotations, dropped = [], Counter(self.dropped)

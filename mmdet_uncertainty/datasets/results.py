@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +24,10 @@ FIELDS = (
     ('outer', 'outer_bboxes', 'bbox_outer'),
 )
 """Each one's name in ``Results`` and ``Detections``, in ``pred_instances``, and in the JSON."""
+COVER = 'cover', 'cover_bboxes', 'bbox_cover'
+"""NaN in an array, and absent from the JSON, for a detection that the promise leaves out."""
+SHARED = ('coverage_level', 'error_shape', 'recall_level', 'recall_min_size')
+"""What a calibration says of all its detections, in ``pred_instances``' metainfo and the JSON."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +44,12 @@ class Results:
     inner: np.ndarray | None = None
     outer: np.ndarray | None = None
     level: float | None = None
+    error_shape: Sequence[float] | None = None
+    probabilities: np.ndarray | None = None
+    cover: np.ndarray | None = None
+    """Only with a promise, like ``recall_level``."""
+    recall_level: float | None = None
+    recall_min_size: float = 0
     masks: np.ndarray | None = None
     """COCO's run-length codes."""
     dropped: Counter[str] = dataclasses.field(default_factory=Counter)
@@ -55,16 +65,20 @@ class Results:
 
 def std_fields(pred: Record) -> list[Record]:
     """Each detection's JSON fields besides COCO's own. ``pred`` is ``pred_instances.to_dict()``."""
-    records: list[Record] = [{} for _ in range(len(pred['scores']))]
+    columns = {}
     for _, field, key in FIELDS[1:]:
         if field in pred:
-            for record, values in zip(records, pred[field].tolist()):
-                record[key] = values if 'std' in key else xywh(*values)
-    if 'bbox_stds' in pred:
-        level = pred.get('coverage_level')
-        state = dict(calibrated=True, coverage_level=level) if level else dict(calibrated=False)
-        for record in records:
-            record.update(state)
+            rows = pred[field].tolist()
+            columns[key] = rows if 'std' in key else [xywh(*row) for row in rows]
+    if not columns:
+        return [{} for _ in range(len(pred['scores']))]
+    if 'probabilities' in pred:
+        columns['probability'] = pred['probabilities'].tolist()
+    shared = dict(calibrated='coverage_level' in pred) | {k: pred[k] for k in SHARED if k in pred}
+    records = [dict(zip(columns, values), **shared) for values in zip(*columns.values())]
+    for record, box in zip(records, pred[COVER[1]].tolist() if COVER[1] in pred else ()):
+        if not math.isnan(box[0]):
+            record[COVER[2]] = xywh(*box)
     return records
 
 
@@ -157,6 +171,42 @@ def _owners(records: object, labels: Labels, source: Path, own_ids: bool) -> np.
     return np.array(clean_records(source, 'results', records, indices), int).reshape(-1, 2)
 
 
+def _promised(records: list[Record], present: set[str], source: Path) -> Record:
+    """The fields of ``Results`` that a calibration adds, besides σ and the bands."""
+
+    def share(record: Record, key: str) -> float:
+        if not 0 <= float(record[key]) <= 1:
+            raise ValueError(f'{key} is {record[key]!r}, which is not from 0 to 1')
+        return float(record[key])
+
+    def shape(record: Record) -> tuple[float, float]:
+        dof, scale = map(float, record['error_shape'])
+        if not (1 < dof < math.inf and 0 < scale < math.inf):
+            raise ValueError(f'error_shape is {record["error_shape"]!r}')
+        return dof, scale
+
+    def each(clean: Callable[[Record], object]) -> np.ndarray:
+        return np.array(clean_records(source, 'results', records, clean), float)
+
+    def common(key: str, read: Callable[[Record, str], float] = share) -> float | None:
+        if key not in present:
+            return None
+        if len({str(record.get(key)) for record in records}) > 1:
+            raise InputError(f'{source} mixes several {key}. Score each on its own.')
+        return clean_records(source, 'results', records[:1], lambda r: r[key] and read(r, key))[0]
+
+    fields: Record = dict(level=common('coverage_level'), recall_level=common('recall_level'))
+    fields['recall_min_size'] = common('recall_min_size', lambda r, key: float(r[key])) or 0
+    if 'error_shape' in present:
+        fields['error_shape'] = tuple(np.median(each(shape), axis=0).tolist())
+    if 'probability' in present:
+        fields['probabilities'] = each(lambda record: share(record, 'probability'))
+    if (key := COVER[2]) in present:
+        none = [math.nan] * 4
+        fields['cover'] = corners(each(lambda r: four_numbers(r, key) if r.get(key) else none))
+    return fields
+
+
 def from_records(records: list[Record], labels: Labels, file: Path | None = None) -> Results:
     """COCO results as arrays. Those of images or classes that ``labels`` lacks are dropped."""
     source = file or Path('the detections')
@@ -179,12 +229,9 @@ def from_records(records: list[Record], labels: Labels, file: Path | None = None
     arrays = {field: a if 'std' in field else corners(a) for field, a in arrays.items()}
     if records and all(isinstance(record.get('segmentation'), dict) for record in records):
         arrays['masks'] = np.array([record['segmentation'] for record in records], object)
-    levels = {record.get('coverage_level') for record in records}
-    if len(levels) > 1:
-        raise InputError(f'{source} mixes several coverage_level. Score each on its own.')
-    level, strays = next(iter(levels), None), (owners < 0).sum(axis=0).tolist()
+    strays = (owners < 0).sum(axis=0).tolist()
     dropped = +Counter(dict(zip(('images', 'classes'), strays)))
-    fields: Record = dict(arrays, level=level and float(level), dropped=dropped)
+    fields: Record = dict(arrays, dropped=dropped) | _promised(records, present, source)
     results = Results(owners[:, 0], owners[:, 1], scores, **fields)
     return results[owners.min(axis=1) >= 0]
 

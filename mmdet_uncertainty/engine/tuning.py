@@ -1,18 +1,18 @@
 """Fits what comes after training, on images that the model has not seen: σ's spread and scale."""
 
 import dataclasses
+from collections.abc import Sequence
 
-import numpy as np
 from mmdet.models import BaseDetector
 from torch import Tensor
 
-from ..calibration import fit_calibration, nll_after_rescaling
+from ..calibration import Targets, calibrate_results, nll_after_rescaling
 from ..datasets.labels import Labels
 from ..errors import InputError
 from ..evaluation.matching import pair_up
 from ..models.detector import CALIBRATION_KEY, DetectorWithStds
 from ..models.pipeline import Batch, Pipeline
-from ..models.setting import network_of, resize_of, selection_of
+from ..models.setting import network_of, resize_of, returned_by, selection_of
 from ..models.suppression import VoteSettings
 from ..ops.calibration import Calibration, fingerprint
 from .inference import Inference, as_results
@@ -44,16 +44,27 @@ def require_stds(model: BaseDetector) -> None:
 
 
 def calibrate_model(
-    model: BaseDetector, weights: dict[str, Tensor], labels: Labels, level: float, min_score: float
+    model: BaseDetector,
+    weights: dict[str, Tensor],
+    labels: Labels,
+    targets: Targets,
+    held_out: Sequence[Labels] = (),
 ) -> Calibration:
-    """Fit after all other stages, and store the result in ``model`` and in its ``weights``."""
+    """Fit after all other stages, and store the result in ``model`` and in its ``weights``.
+
+    A promise of recall needs ``held_out`` too; see ``calibrate_results``.
+    """
     require_stds(model)
-    results = as_results(labels, Inference(model).each_image(labels, 'Calibrating'))
-    pairs, loader = pair_up(labels, results, min_score), model.cfg.test_dataloader
-    stds = pairs.stds if len(pairs) else np.zeros((0, 4))
-    edges = pairs.errors, stds, pairs.sides, pairs.results.category_of
+    inference, loader = Inference(model), model.cfg.test_dataloader
+    own, *others = [
+        (part, as_results(part, inference.each_image(part, 'Calibrating')))
+        for part in (labels, *held_out)
+    ]
+    fitted = calibrate_results(own, targets, bool(model.edges()), others)
+    if fitted.promise:
+        fitted.promise['returned'] = returned_by(model)
     fitted = dataclasses.replace(
-        fit_calibration(*edges, len(labels.categories), level, min_score, bool(model.edges())),
+        fitted,
         vote=selection_of(model),
         weights=fingerprint(weights),
         network=network_of(model.cfg.model, loader),

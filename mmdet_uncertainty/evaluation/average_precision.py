@@ -4,7 +4,7 @@ import numpy as np
 
 from ..datasets.labels import Labels
 from ..datasets.results import Results
-from .matching import MAX_DETECTIONS, best_first, match
+from .matching import MAX_DETECTIONS, areas_of, best_first, match
 
 IOU_THRESHOLDS = np.linspace(0.5, 0.95, 10)
 SIZES = dict(small=(0, 32**2), medium=(32**2, 96**2), large=(96**2, np.inf))
@@ -21,7 +21,7 @@ class AveragePrecision:
         truth_areas = np.array([record['area'] for record in labels.annotations])
         ignored = labels.crowd | (truth_areas < areas[0]) | (truth_areas > areas[1])
         matches = match(labels, results, IOU_THRESHOLDS.tolist(), ignored)
-        result_areas = (results.boxes[:, 2:] - results.boxes[:, :2]).prod(axis=1)
+        result_areas = areas_of(results.boxes)
         hit = ~np.append(ignored, True)[matches]
         miss = (matches < 0) & (result_areas >= areas[0]) & (result_areas <= areas[1])
 
@@ -35,11 +35,11 @@ class AveragePrecision:
                 (truth_images, results.image_of[rows], hit[:, rows], miss[:, rows])
             )
 
-    def by_threshold(self, image_weights: np.ndarray | None = None) -> np.ndarray:
-        """``(10,)`` AP from 0 to 100 at IoU 0.5 to 0.95, over the classes that have labels."""
+    def by_class(self, image_weights: np.ndarray | None = None) -> dict[int, np.ndarray]:
+        """For each class that has labels, ``(10,)`` AP from 0 to 100 at IoU 0.5 to 0.95."""
         weights = np.ones(self._image_count) if image_weights is None else image_weights
-        per_class = []
-        for truth_images, images, hit, miss in self._classes:
+        per_class = {}
+        for category, (truth_images, images, hit, miss) in enumerate(self._classes):
             total = weights[truth_images].sum()
             if total == 0:
                 continue
@@ -47,8 +47,13 @@ class AveragePrecision:
             precision = np.pad(hits / np.maximum(hits + misses, 1e-12), ((0, 0), (0, 1)))
             envelope = np.maximum.accumulate(precision[:, ::-1], axis=1)[:, ::-1]
             reached = [np.searchsorted(row / total, _RECALLS) for row in hits]
-            per_class.append(np.take_along_axis(envelope, np.array(reached), 1).mean(axis=1))
-        return 100 * np.mean(per_class, axis=0) if per_class else np.full(10, np.nan)
+            per_class[category] = 100 * np.take_along_axis(envelope, np.array(reached), 1).mean(1)
+        return per_class
+
+    def by_threshold(self, image_weights: np.ndarray | None = None) -> np.ndarray:
+        """``(10,)``: the mean of ``by_class``."""
+        per_class = list(self.by_class(image_weights).values())
+        return np.mean(per_class, axis=0) if per_class else np.full(10, np.nan)
 
     def summary(self) -> dict[str, float | None]:
         """AP, AP50, AP75 and AP90; ``None`` where there is no label to find."""

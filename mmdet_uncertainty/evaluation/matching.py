@@ -1,7 +1,7 @@
 """Which label each detection belongs to, by COCO's rules."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -79,3 +79,38 @@ def pair_up(
     matches = match(labels, results, [iou], labels.crowd)[0]
     real = ~np.append(labels.crowd, True)[matches]
     return Pairs(results[real], labels.boxes[matches[real]], matches[real])
+
+
+def overlaps(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """The IoU of ``(..., 4)`` xyxy boxes, which broadcast."""
+    sides = (np.minimum(a[..., 2:], b[..., 2:]) - np.maximum(a[..., :2], b[..., :2])).clip(min=0)
+    shared = sides[..., 0] * sides[..., 1]
+    return shared / np.maximum(areas_of(a) + areas_of(b) - shared, 1e-12)
+
+
+def areas_of(boxes: np.ndarray) -> np.ndarray:
+    return (boxes[..., 2] - boxes[..., 0]) * (boxes[..., 3] - boxes[..., 1])
+
+
+def judged(labels: Labels, results: Results) -> tuple[Results, np.ndarray]:
+    """The detections that are true or false, each with its label's IoU, or 0 for a false one.
+
+    Those on a crowd, or of a class that the labels do not list, are neither.
+    """
+    results = best_first(labels, results[labels.listed[results.category_of]])
+    matches = match(labels, results, [MATCH_IOU], labels.crowd)[0]
+    ious = overlaps(results.boxes, np.vstack([labels.boxes, np.zeros(4)])[matches])
+    counted = ~np.append(labels.crowd, False)[matches]
+    return results[counted], ious[counted]
+
+
+def by_group(first: np.ndarray, second: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """For each value that both arrays hold, its rows in each, in their order."""
+    orders = [np.argsort(values, kind='stable') for values in (first, second)]
+    shared = np.intersect1d(first, second)
+    spans = (
+        zip(*(np.searchsorted(values[order], shared, side) for side in ('left', 'right')))
+        for values, order in zip((first, second), orders)
+    )
+    for a, b in zip(*spans):
+        yield orders[0][slice(*a)], orders[1][slice(*b)]

@@ -3,44 +3,37 @@
 Each score is a function of sums over edges, so resampling images is one matrix product.
 """
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
-from scipy import special
 
 from ..datasets.labels import Labels
 from ..files import Record
 from .average_precision import SIZES, resampled_weights
 from .controls import control_stds
-from .matching import Pairs
+from .matching import Pairs, areas_of
+from .shapes import Gaussian, Shape, StudentT, fit_shape
 
 LEVELS = (0.5, 0.9, 0.95)
 RELIABILITY_LEVELS = np.linspace(0.05, 0.95, 19)
 MIN_PAIRS = 5
 _BINS = 20
-_DRAWS = 200
+DRAWS = 200
 
 
-def gaussian_nll(errors: np.ndarray, stds: np.ndarray) -> np.ndarray:
-    return (errors / stds) ** 2 / 2 + np.log(stds) + math.log(2 * math.pi) / 2
+def shape_for(pairs: Pairs, stds: np.ndarray) -> Shape:
+    """Gaussian, unless the results have a shape. Then any other σ gets the one that suits it."""
+    if pairs.results.error_shape is None:
+        return Gaussian()
+    if stds is pairs.stds:
+        return StudentT(*pairs.results.error_shape)
+    return fit_shape(pairs.errors / stds)
 
 
-def gaussian_crps(errors: np.ndarray, stds: np.ndarray) -> np.ndarray:
-    z = errors / stds
-    density = np.exp(-z * z / 2) / math.sqrt(2 * math.pi)
-    return stds * (z * special.erf(z / math.sqrt(2)) + 2 * density - 1 / math.sqrt(math.pi))
-
-
-def _half_width(level: float | np.ndarray) -> np.ndarray:
-    """In σ, of the central interval that holds this share of a Gaussian."""
-    return special.ndtri(0.5 + np.asarray(level) / 2)
-
-
-def reliability(errors: np.ndarray, stds: np.ndarray) -> np.ndarray:
-    """The share of edges inside the Gaussian interval of each of ``RELIABILITY_LEVELS``."""
-    z = np.sort(np.abs(errors / stds), axis=None)
-    return np.searchsorted(z, _half_width(RELIABILITY_LEVELS), 'right') / len(z)
+def reliability(pairs: Pairs, stds: np.ndarray, shape: Shape) -> np.ndarray:
+    """The share of edges inside the central interval of each of ``RELIABILITY_LEVELS``."""
+    z = np.sort(np.abs(pairs.errors / stds), axis=None)
+    return np.searchsorted(z, shape.half_width(RELIABILITY_LEVELS), 'right') / len(z)
 
 
 class _EdgeMeans:
@@ -92,14 +85,14 @@ def _whole_box_multiple(mean: _EdgeMeans, z: np.ndarray, level: float) -> np.nda
     return worst[order][(held >= level * held[:, -1:]).argmax(axis=1)]
 
 
-def _with_interval(samples: np.ndarray) -> dict[str, float]:
+def with_interval(samples: np.ndarray) -> dict[str, float]:
     low, high = np.nanpercentile(samples[1:], (2.5, 97.5))
     return dict(value=float(samples[0]), low=float(low), high=float(high))
 
 
 def _score_group(
     pairs: Pairs,
-    controls: dict[str, np.ndarray],
+    kinds: dict[str, tuple[np.ndarray, Shape]],
     weights: np.ndarray,
     levels: Sequence[float],
     level: float,
@@ -109,20 +102,20 @@ def _score_group(
     error_ranks, relative_ranks = _ranks(errors), _ranks(errors / sides)
     oracle = _sparsification(mean, error_ranks, errors)
     result: Record = dict(matches=len(pairs))
-    for name, stds in (dict(model=pairs.stds) | controls).items():
+    for name, (stds, shape) in kinds.items():
         z, ranks = errors / stds, _ranks(stds)
-        bins = np.searchsorted(_half_width(RELIABILITY_LEVELS), z)
+        bins = np.searchsorted(shape.half_width(RELIABILITY_LEVELS), z)
         observed = mean.binned(bins, len(RELIABILITY_LEVELS) + 1)[:, :-1]
         samples = dict(
-            nll=mean(gaussian_nll(errors, stds)),
-            crps=mean(gaussian_crps(errors, stds)),
+            nll=mean(shape.nll(errors, stds)),
+            crps=mean(shape.crps(errors, stds)),
             calibration_error=np.abs(observed - RELIABILITY_LEVELS).mean(axis=1),
             rank_correlation=_correlation(mean, ranks, error_ranks),
             relative_rank_correlation=_correlation(mean, _ranks(stds / sides), relative_ranks),
             ause=(_sparsification(mean, ranks, errors) - oracle).mean(axis=1),
         )
         for edge_level in levels:
-            half = _half_width(edge_level)
+            half = shape.half_width(edge_level)
             samples[f'edge_coverage_{100 * edge_level:g}'] = mean(z <= half)
             samples[f'edge_width_{100 * edge_level:g}'] = 2 * half * mean(stds)
         samples['width_at_equal_coverage'] = 2 * _whole_box_multiple(mean, z, level) * mean(stds)
@@ -131,7 +124,7 @@ def _score_group(
             between = (pairs.truths - inner) * (pairs.truths - outer) <= 0
             samples['box_coverage'] = mean(between.all(axis=1, keepdims=True).repeat(4, axis=1))
             samples['box_width'] = mean(np.abs(outer - inner))
-        result[name] = {key: _with_interval(values) for key, values in samples.items()}
+        result[name] = {key: with_interval(values) for key, values in samples.items()}
     return result
 
 
@@ -144,18 +137,19 @@ def score_uncertainty(labels: Labels, pairs: Pairs, levels: Sequence[float] = LE
     head = dict(calibrated=pairs.results.level is not None, coverage_level=level)
     if len(pairs) < MIN_PAIRS:
         return head | dict(matches=len(pairs))
-    controls = control_stds(labels, pairs)
+    kinds = dict(model=pairs.stds) | control_stds(labels, pairs)
+    shapes = {name: shape_for(pairs, stds) for name, stds in kinds.items()}
     images = len(labels.images)
-    weights = np.vstack([np.ones(images), resampled_weights(images, _DRAWS)])
+    weights = np.vstack([np.ones(images), resampled_weights(images, DRAWS)])
 
     def score(rows: np.ndarray) -> Record:
         if rows.sum() < MIN_PAIRS:
             return dict(matches=int(rows.sum()))
         with np.errstate(invalid='ignore'):  # a sample can hold no image of a rare class
-            own = {name: stds[rows] for name, stds in controls.items()}
+            own = {name: (stds[rows], shapes[name]) for name, stds in kinds.items()}
             return _score_group(pairs[rows], own, weights, levels, level)
 
-    areas = (pairs.truths[:, 2:] - pairs.truths[:, :2]).prod(axis=1)
+    areas = areas_of(pairs.truths)
     categories = pairs.results.category_of
     return dict(
         head | score(np.ones(len(pairs), bool)),

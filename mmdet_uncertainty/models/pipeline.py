@@ -58,5 +58,15 @@ def calibrated(raw: InstanceData, calibration: Calibration) -> InstanceData:
     bands = calibration.apply(raw.bboxes, raw.bbox_stds, raw.labels)
     detections.bbox_stds, detections.inner_bboxes, detections.outer_bboxes = bands
     detections.raw_bbox_stds = raw.bbox_stds
+    known = raw.bboxes, raw.scores, detections.bbox_stds
     detections.set_metainfo(dict(coverage_level=calibration.level))
+    if calibration.error_shape:
+        detections.set_metainfo(dict(error_shape=calibration.error_shape))
+    if calibration.chance_weights:
+        detections.probabilities = calibration.probabilities(*known, raw.labels)
+    if promise := calibration.promise:
+        detections.cover_bboxes = calibration.covers(*known)
+        detections.set_metainfo(dict(recall_level=promise['recall']))
+        if promise['min_size']:
+            detections.set_metainfo(dict(recall_min_size=promise['min_size']))
     return detections

@@ -14,7 +14,7 @@ from mmengine.logging import MessageHub
 
 from ..config_tree import image_steps, type_name
 from ..errors import InputError
-from ..ops import Calibration
+from ..ops.calibration import Calibration, Promise
 from .box_stage import box_stage, variance_head
 from .suppression import as_voting, names_vote, vote_settings
 
@@ -61,6 +61,31 @@ def selection_of(detector: BaseDetector, voter_thr: float | None = None) -> dict
     }
 
 
+def returned_by(detector: BaseDetector) -> dict[str, float]:
+    """The score from which the detector returns boxes, and how many at most; -1 for all."""
+    test_cfg = getattr(box_stage(detector), 'test_cfg', None) or {}
+    own = vote_settings(as_voting(test_cfg))
+    return dict(score_thr=own.score_thr, max_per_img=own.max_num)
+
+
+def _check_promise(detector: BaseDetector, promise: Promise) -> None:
+    """It counts on every detection from its threshold on."""
+    then, now = promise['returned'], returned_by(detector)
+    highest = max(then['score_thr'], promise['score_thr'])
+    most, allowed = (
+        each['max_per_img'] if each['max_per_img'] > 0 else np.inf for each in (then, now)
+    )
+    for holds, key, limit in (
+        (now['score_thr'] <= highest, 'score_thr', f'{highest} or less'),
+        (allowed >= most, 'max_per_img', f'{most} or more'),
+    ):
+        if not holds:
+            raise InputError(
+                f"The checkpoint's promise of recall needs a {key} of {limit}, not {now[key]}. "
+                'Restore that, or run `mmdet-uncertainty calibrate` again.'
+            )
+
+
 def network_of(model: ConfigDict, dataloader: ConfigDict) -> dict[str, object]:
     """The network's config, and what is done to an image on its way there."""
     load, *steps, _ = image_steps(dataloader)
@@ -95,6 +120,8 @@ def _network_in_use(detector: BaseDetector) -> dict[str, object] | None:
 def check_setting(detector: BaseDetector, calibration: Calibration) -> None:
     """Refuse a calibration that was fitted for something else. It is checked on what it holds."""
     selection, network = selection_of(detector, calibration.voter_thr), _network_in_use(detector)
+    if calibration.promise:
+        _check_promise(detector, calibration.promise)
     if calibration.network is None:
         selection = {key: selection.get(key) for key in (*calibration.vote, 'edge_head')}
     for then, now in ((calibration.vote, selection), (calibration.network, network)):

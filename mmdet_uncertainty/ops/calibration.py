@@ -5,6 +5,7 @@ import hashlib
 import json
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any, TypedDict
 
 import torch
 from torch import Tensor
@@ -13,13 +14,49 @@ from ..errors import InputError
 from . import offsets
 from .boxes import edge_sides
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+SIZE_LIMITS = (32**2, 96**2)
+"""The areas in pixels at which a box turns from small to medium, and from medium to large."""
+_ODDS_KNOTS = (-1.5, 0.0, 1.5)
+
+
+class Promise(TypedDict):
+    """On average, ``recall`` of an image's objects lie wholly inside a cover of their class."""
+
+    recall: float
+    score_thr: float
+    """A detection that scores this much has a cover."""
+    margin: float
+    """How many calibrated σ the cover lies outside its box."""
+    min_size: float
+    """Objects with a shorter side, in pixels, do not count."""
+    images: int
+    covers_per_object: float
+    median_growth: float
+    """A cover's area over its box's."""
+    returned: dict[str, float]
+    """The head's ``score_thr`` and ``max_per_img`` at the time: stricter ones lose covers."""
 
 
 def log_pieces(values: Tensor, knots: Sequence[float]) -> Tensor:
     """``(..., len(knots) + 1)``: the logarithm, held within each span between ``knots``."""
     ends = values.new_tensor([-math.inf, *knots, math.inf])
     return values.log()[..., None].clamp(ends[:-1], ends[1:])
+
+
+def size_group(sides: Tensor) -> Tensor:
+    """``(N, 4)`` sides to ``(N,)``: 0 for small, 1 for medium and 2 for large."""
+    areas = sides[:, 0] * sides[:, 1]
+    return (areas >= SIZE_LIMITS[0]).long() + (areas >= SIZE_LIMITS[1]).long()
+
+
+def chance_inputs(boxes: Tensor, scores: Tensor, stds: Tensor) -> Tensor:
+    """``(N, 6)``: 1, the score's log odds, a bend in them at each knot, and log σ over the side."""
+    bounded = scores.clamp(1e-4, 1 - 1e-4)
+    odds = (bounded / (1 - bounded)).log()
+    spread = (stds / edge_sides(boxes)).clamp(1e-3, 1).log().mean(dim=1) + 3
+    bends = [(odds - knot).clamp(min=0) for knot in _ODDS_KNOTS]
+    return torch.stack([torch.ones_like(odds), odds, *bends, spread], dim=1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,6 +85,20 @@ class Calibration:
     """The step of that pipeline which sets the scale."""
     voter_thr: float | None = None
     """The head's ``score_thr`` at the time. Candidates above it go on voting, and no others."""
+    size_factors: list[float] = dataclasses.field(default_factory=lambda: [1.0] * 3)
+    """On the multiples, by ``size_group``. Format 2 lacks this field and those below."""
+    error_shape: list[float] | None = None
+    """An edge's error over σ is a Student-t with these degrees of freedom and this scale."""
+    worst_edges: list[list[float]] | None = dataclasses.field(default=None, repr=False)
+    """For each match: its worst edge's error in σ, its label and its size group."""
+    chance_weights: list[float] | None = None
+    chance_offsets: list[float] | None = None
+    """A detection's log odds are these weights on ``chance_inputs``, plus its label's offset."""
+    promise: Promise | None = None
+
+    def summary(self) -> dict[str, Any]:
+        """All that ``apply`` needs, without the long list that serves other levels."""
+        return {name: value for name, value in vars(self).items() if name != 'worst_edges'}
 
     def apply(self, boxes: Tensor, stds: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """``(N, 4)`` xyxy boxes and raw σ to calibrated σ, and the inner and outer xyxy boxes."""
@@ -57,10 +108,22 @@ class Calibration:
         )
         curve = (log_pieces(stds / sides, self.knots) * stds.new_tensor(self.powers)).sum(dim=-1)
         stds = scales * sides**self.size_power * curve.exp()
-        margin = stds * stds.new_tensor(self.class_multiples)[labels, None]
+        factors = stds.new_tensor(self.size_factors)[size_group(sides)]
+        margin = stds * (stds.new_tensor(self.class_multiples)[labels] * factors)[:, None]
         outward = offsets.outward(stds)
         # A matched object always holds the box's centre, so the inner box can stop there.
         return stds, boxes - outward * margin.minimum(sides / 2), boxes + outward * margin
+
+    def probabilities(self, boxes: Tensor, scores: Tensor, stds: Tensor, labels: Tensor) -> Tensor:
+        """``(N,)``: the chance of matching an object at an IoU of 0.5. σ is the calibrated one."""
+        odds = (chance_inputs(boxes, scores, stds) * stds.new_tensor(self.chance_weights)).sum(1)
+        return (odds + stds.new_tensor(self.chance_offsets)[labels]).sigmoid()
+
+    def covers(self, boxes: Tensor, scores: Tensor, stds: Tensor) -> Tensor:
+        """``(N, 4)`` xyxy from calibrated σ; NaN for a detection that the promise leaves out."""
+        assert self.promise
+        grown = boxes + offsets.outward(stds) * self.promise['margin'] * stds
+        return grown.masked_fill(scores[:, None] < self.promise['score_thr'], math.nan)
 
     def to_tensor(self) -> Tensor:
         """JSON as bytes: a ``state_dict`` travels everywhere, and holds only tensors."""
@@ -73,7 +136,7 @@ class Calibration:
         try:
             content = json.loads(bytes(stored.tolist()))
             version = content.pop('format_version')
-            if version in (1, FORMAT_VERSION):
+            if version in range(1, FORMAT_VERSION + 1):
                 return cls(**content)
         except (AttributeError, KeyError, TypeError, ValueError):
             raise InputError(f"The checkpoint's calibration is damaged. {cure}.") from None

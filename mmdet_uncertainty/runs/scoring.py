@@ -19,7 +19,7 @@ def write_scores(folder: Path, model: BaseDetector, val: Labels, about: Record) 
     results, names = from_records(records, val), {i['id']: i['file_name'] for i in val.images}
     metrics = about | dict(comparison=comparison) | summarise(val, results)
     if model.calibration:
-        metrics['calibration'] = vars(model.calibration)
+        metrics['calibration'] = model.calibration.summary()
     write_json(folder / RESULTS, [r | dict(file_name=names[r['image_id']]) for r in records])
     write_report(folder / REPORT, val, results, metrics, has_images=True)
     write_json(folder / METRICS, metrics, indent=1)

@@ -14,6 +14,8 @@ from ..progress import say
 
 # Shares of the training images, each with a cap past which more would add nothing.
 _VAL, _TUNE, _CALIBRATE = (0.2, 2000), (0.06, 300), (0.1, 1000)
+PROMISE_SHARE = 2 / 3
+"""Of the calibration images, for the margin of a promise of recall. The others scale σ."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,17 +67,35 @@ def open_data(folder: Path, images: Path | None) -> tuple[Labels, Labels | None]
     return parts[0], parts[1] if len(parts) > 1 else None
 
 
+def open_holdout(path: Path, images: Path | None) -> Labels:
+    """Its images lie where it says, or else in the data set's ``images``."""
+    try:
+        return with_marks(open_labelled_images(path))
+    except InputError:
+        if not images:
+            raise
+        return with_marks(open_labelled_images(path, images))
+
+
+def _calibration_count(train: Labels, recall: float | None) -> int:
+    """A promise spends 1 / (n + 1) of its loss on caution. That should be a quarter at most."""
+    usual = _count(train, *_CALIBRATE)
+    wanted = round(4 / (1 - recall) / PROMISE_SHARE) if recall else 0
+    return max(usual, _count(train, 0.3, wanted))
+
+
 def split_data(
     train: Labels,
     val: Labels | None,
-    holdout: Path | None,
+    holdout: Labels | None,
     categories: Sequence[Record],
     seen: Collection[str] = (),
     train_is_seen: bool = False,
+    recall: float | None = None,
 ) -> RunData:
     """``seen`` marks what a checkpoint trained on. With ``train_is_seen``, that is all of train."""
     train = for_classes(train, categories)
-    held = holdout and for_classes(with_marks(open_labelled_images(holdout)), categories)
+    held = holdout and for_classes(holdout, categories)
     if held:
         held = _less(held, seen, 'the holdout', "among the checkpoint's training images")
         train = _less(train, marks_of(held), 'train', 'in the holdout')
@@ -101,8 +121,8 @@ def split_data(
     elif train_is_seen:
         tune, calibrate, val = split(val, _count(val, 0.2, 300), _count(val, 0.3, 1000))
     else:  # a few images more for a small set, or the edge head's gain could not be told
-        counts = max(_count(train, *_TUNE), _count(train, 0.15, 8)), _count(train, *_CALIBRATE)
-        tune, calibrate, train = split(train, *counts, seen=seen)
+        tuning = max(_count(train, *_TUNE), _count(train, 0.15, 8))
+        tune, calibrate, train = split(train, tuning, _calibration_count(train, recall), seen=seen)
     if train.crowd.all() or not val.images:
         raise InputError(f'{train.source} has too few different, labelled images. Add more.')
     return RunData(train, tune, calibrate, val)

@@ -1,18 +1,33 @@
-"""The page and the CSV that ``audit`` writes."""
+"""The page and the tables that ``audit`` writes."""
 
 import csv
+import functools
 import io
 from pathlib import Path
 
+import numpy as np
+
 from ..datasets.images import read_image
 from ..datasets.labels import Labels
+from ..datasets.records import xywh
 from ..evaluation.audit import EDGES, Audit
-from ..files import write_text
+from ..files import Record, write_text
 from .bands import LABEL_COLOUR, PREDICTION_COLOUR, band_of
 from .pages import crop_url, write_page
 
+TABLES = dict(
+    moved='audit.csv', missing='missing.csv', spurious='spurious.csv', wrong_class='wrong_class.csv'
+)
+WORTH_A_LOOK = 0.2
 _COLUMNS = ['annotation_id', 'image_id', 'file_name', 'class', 'label_x', 'label_y', 'label_w']
 _COLUMNS += ['label_h', 'sigmas', 'edge', 'score', *(f'suggested_{part}' for part in 'xywh')]
+_COLUMNS += ['suggested_class', 'doubt']
+_CAPTIONS = dict(
+    moved='{class}: the {edge} edge is {sigmas:.1f} σ away',
+    missing='{suggested_class} with no label',
+    spurious='{class} where the model sees nothing',
+    wrong_class='{class}, or rather {suggested_class}',
+)
 
 
 def _as_text(value: object) -> object:
@@ -21,41 +36,55 @@ def _as_text(value: object) -> object:
     return f"'{value}" if is_formula else value
 
 
-def write_audit(folder: Path, labels: Labels, audit: Audit, shown: int) -> None:
-    """``audit.csv`` with every label, the unmatched last, and ``audit.html`` with the first few."""
-    pairs = audit.pairs
-    rows, cards = [], []
-    for rank, index in enumerate([*pairs.annotation_of, *audit.unmatched]):
-        record, image = labels.annotations[index], labels.image_of[index]
-        name, kind = (
-            labels.images[image]['file_name'],
-            labels.class_names[labels.category_of[index]],
-        )
-        rows.append([record.get('id'), record['image_id'], name, kind, *record['bbox']])
-        if rank >= len(pairs):
-            rows[-1] += [''] * (len(_COLUMNS) - len(rows[-1]))
-            continue
-        box, distances = pairs.results.boxes[rank], audit.distances[rank]
-        edge, suggested = EDGES[distances.argmax()], [*box[:2], *(box[2:] - box[:2])]
-        figures = [
-            round(float(v), 3) for v in (distances.max(), pairs.results.scores[rank], *suggested)
-        ]
-        rows[-1] += [figures[0], edge, *figures[1:]]
-        if rank < shown:
-            pixels, label = read_image(labels.path(image)), pairs.truths[rank]
-            around = box.copy()
-            around[:2], around[2:] = box[:2].clip(max=label[:2]), box[2:].clip(min=label[2:])
-            views = (
-                (label, LABEL_COLOUR, None),
-                (box, PREDICTION_COLOUR, band_of(pairs.results, rank)),
-            )
-            text = f'{kind}: the {edge} edge is {distances.max():.1f} σ away'
-            urls = [crop_url(pixels, around, [view]) for view in views]
-            cards.append(dict(urls=urls, text=text, name=name, id=record.get('id')))
+def rows_of(labels: Labels, audit: Audit, kind: str) -> list[Record]:
+    """The table of one kind of fault. A row lacks the columns of a box that it does not have."""
+    found, findings, names, rows = audit.results, audit.findings[kind], labels.class_names, []
+    for doubt, label, row in zip(*(column.tolist() for column in vars(findings).values())):
+        image = labels.images[labels.image_of[label] if label >= 0 else found.image_of[row]]
+        cells = dict(image_id=image['id'], file_name=image['file_name'], doubt=round(doubt, 4))
+        if label >= 0:
+            record = labels.annotations[label]
+            cells['annotation_id'] = record.get('id')
+            cells.update(zip(_COLUMNS[3:8], (names[labels.category_of[label]], *record['bbox'])))
+        if row >= 0:
+            figures = [round(float(v), 3) for v in (found.scores[row], *xywh(*found.boxes[row]))]
+            cells.update(zip(_COLUMNS[10:16], (*figures, names[found.category_of[row]])))
+        if min(label, row) >= 0:
+            distances = audit.distances(labels, label, row)
+            cells.update(sigmas=round(float(distances.max()), 3), edge=EDGES[distances.argmax()])
+        rows.append(cells)
+    return rows
 
-    table = io.StringIO()
-    csv.writer(table).writerows([_COLUMNS, *(map(_as_text, row) for row in rows)])
-    write_text(folder / 'audit.csv', table.getvalue())
-    counts = dict(judged=len(pairs), unmatched=len(audit.unmatched))
-    state = 'raw' if pairs.results.level is None else 'calibrated'
-    write_page(folder / 'audit.html', 'audit.html', cards=cards, state=state, **counts)
+
+def _cards(labels: Labels, audit: Audit, kind: str, rows: list[Record]) -> list[Record]:
+    found, findings, cards = audit.results, audit.findings[kind], []
+    read = functools.lru_cache(4)(read_image)
+    for cells, label, row in zip(rows, findings.annotation_of, findings.detection_of):
+        image = labels.image_of[label] if label >= 0 else found.image_of[row]
+        views = [(labels.boxes[label], LABEL_COLOUR, None)] if label >= 0 else []
+        views += [(found.boxes[row], PREDICTION_COLOUR, band_of(found, row))] if row >= 0 else []
+        boxes = np.array([view[0] for view in views])
+        around = np.append(boxes[:, :2].min(axis=0), boxes[:, 2:].max(axis=0))
+        # A missing label can be judged only beside those that are there.
+        there = labels.boxes[labels.image_of == image] if label < 0 else ()
+        context = [(box, LABEL_COLOUR, None) for box in there]
+        urls = [crop_url(read(labels.path(image)), around, [*context, view]) for view in views]
+        cards.append(dict(cells, urls=urls, text=_CAPTIONS[kind].format_map(cells)))
+    return cards
+
+
+def write_audit(
+    folder: Path, labels: Labels, audit: Audit, tables: dict[str, list[Record]], top: int, note: str
+) -> None:
+    """A CSV for each of ``tables``, and ``audit.html`` with at most ``top`` of each."""
+    lists = {}
+    for kind, rows in tables.items():
+        text = io.StringIO()
+        cells = ([_as_text(row.get(column, '')) for column in _COLUMNS] for row in rows)
+        csv.writer(text).writerows([_COLUMNS, *cells])
+        write_text(folder / TABLES[kind], text.getvalue())
+        count = sum(row['doubt'] >= WORTH_A_LOOK for row in rows)
+        cards = _cards(labels, audit, kind, rows[: min(top, count)])
+        lists[kind] = dict(count=count, cards=cards, file=TABLES[kind])
+    counts = dict(labels=int((~labels.crowd).sum()), images=len(labels.images))
+    write_page(folder / 'audit.html', 'audit.html', lists=lists, note=note, **counts)

@@ -6,11 +6,13 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
+import cv2
 import numpy as np
 from PIL import Image
 
 from ..files import write_text
-from .bands import Band, draw_box
+from .bands import Band, draw_boxes
+from .tags import Colour
 
 _CROP = 220
 
@@ -22,21 +24,24 @@ def data_url(content: bytes, kind: str = 'png') -> str:
 def crop_url(
     image: np.ndarray,
     around: np.ndarray,
-    boxes: Sequence[tuple[np.ndarray, Sequence[int], Band | None]],
+    boxes: Sequence[tuple[np.ndarray, Colour, Band | None]],
 ) -> str:
     """A square of a BGR image around an xyxy box, with ``(box, colour, band)`` drawn on it."""
     side = math.ceil(1.5 * max(*(around[2:] - around[:2]), 8))
     left, top = np.floor((around[:2] + around[2:] - side) / 2).astype(int).tolist()
-    square = Image.fromarray(image).crop((left, top, left + side, top + side))
-    square = Image.merge('RGB', square.resize((_CROP, _CROP)).split()[::-1])
+    zoom = _CROP / side
+    matrix = np.array([[zoom, 0, (0.5 - left) * zoom - 0.5], [0, zoom, (0.5 - top) * zoom - 0.5]])
+    square = cv2.warpAffine(image, matrix, (_CROP, _CROP), borderValue=(235, 235, 235))
+    square = cv2.cvtColor(square, cv2.COLOR_BGR2RGB)
 
     def placed(box: np.ndarray) -> np.ndarray:
-        return (box - (left, top, left, top)) * _CROP / side
+        return (box[None] - (left, top, left, top)) * zoom
 
     for box, colour, band in boxes:
-        draw_box(square, placed(box), colour, band and (placed(band[0]), placed(band[1])), width=2)
+        band = band and (placed(band[0]), placed(band[1]))
+        draw_boxes(square, placed(box), [colour], band, width=2, always_shaded=True)
     content = io.BytesIO()
-    square.save(content, 'JPEG', quality=85, subsampling=0)
+    Image.fromarray(square).save(content, 'JPEG', quality=85, subsampling=0)
     return data_url(content.getvalue(), 'jpeg')
 
 

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import numpy as np
 from PIL import Image, PngImagePlugin
 
 from ..datasets.images import list_images
@@ -18,11 +19,14 @@ def picture_name(name: str) -> Path:
     return path if path.suffix.lower() in ('.jpg', '.jpeg', '.png') else Path(f'{path}.png')
 
 
-def save_picture(picture: Image.Image, path: Path) -> None:
+def save_picture(picture: np.ndarray, path: Path) -> None:
     text = PngImagePlugin.PngInfo()
     text.add_text('comment', _COMMENT)
     with replacing(path) as partial:
-        picture.save(partial, quality=92, compress_level=1, comment=_COMMENT, pnginfo=text)
+        # Without subsampling, a line of one pixel keeps its colour.
+        Image.fromarray(picture).save(
+            partial, quality=90, subsampling=0, compress_level=1, comment=_COMMENT, pnginfo=text
+        )
 
 
 def is_drawn_by_us(path: Path) -> bool:

@@ -7,11 +7,14 @@ import numpy as np
 from ..datasets.images import read_image
 from ..datasets.labels import Labels
 from ..datasets.results import Results
-from ..evaluation.average_precision import IOU_THRESHOLDS
+from ..evaluation import verdict
+from ..evaluation.average_precision import IOU_THRESHOLDS, SIZES
+from ..evaluation.chances import chance_curve, kinds_of
 from ..evaluation.controls import CONTROLS, control_stds
-from ..evaluation.matching import Pairs, pair_up
-from ..evaluation.scores import RELIABILITY_LEVELS, reliability
-from ..evaluation.summary import describe_matches, score_rows
+from ..evaluation.matching import Pairs, judged, pair_up
+from ..evaluation.scores import RELIABILITY_LEVELS, reliability, shape_for
+from ..evaluation.shapes import Gaussian
+from ..evaluation.summary import chance_rows, describe_matches, score_rows
 from ..files import Record
 from .bands import LABEL_COLOUR, PREDICTION_COLOUR, band_of
 from .pages import crop_url, data_url, write_page
@@ -26,7 +29,8 @@ def _std_charts(labels: Labels, pairs: Pairs) -> list[tuple[str, bytes]]:
     kinds |= {CONTROLS[name]: stds for name, stds in control_stds(labels, pairs).items()}
     coverage, spread = {}, {}
     for name, stds in kinds.items():
-        coverage[name] = RELIABILITY_LEVELS, reliability(pairs.errors, stds)
+        shape = Gaussian() if stds is raw else shape_for(pairs, stds)
+        coverage[name] = RELIABILITY_LEVELS, reliability(pairs, stds, shape)
         tenths = np.array_split(np.argsort(stds, axis=None), 10)
         spread[name] = tuple(
             [np.sqrt(np.mean(values.ravel()[tenth] ** 2)) for tenth in tenths]
@@ -42,6 +46,31 @@ def _std_charts(labels: Labels, pairs: Pairs) -> list[tuple[str, bytes]]:
             line_chart(spread, True, xlabel='σ, px', ylabel='Root mean square error, px'),
         ),
     ]
+
+
+def _chance_chart(labels: Labels, results: Results) -> tuple[str, bytes]:
+    found, ious = judged(labels, results)
+    lines = {name: chance_curve(values, ious > 0) for name, values in kinds_of(found).items()}
+    chart = line_chart(lines, True, xlabel='Stated chance', ylabel='Share that is real')
+    return 'Is a detection real? Below the diagonal, the stated chance is too high.', chart
+
+
+def _group_rows(summary: Record, by: str) -> list[Record]:
+    """For each class or size: its AP, and how each promise did there."""
+    bars, covers = summary.get('uncertainty', {}), summary.get('covers', {})
+    sizes = {name: summary[f'AP_{name}'] for name in SIZES if summary[f'AP_{name}'] is not None}
+    promises = [(bars, verdict.box_coverage, bars.get('coverage_level'))]
+    promises += [(covers, verdict.cover_recall, covers.get('recall_level'))] * bool(covers)
+    rows = []
+    for name, ap in (summary['classes'] if by == 'class' else sizes).items():
+        cells = []
+        for scores, read, level in promises:
+            score, count = read(scores.get(f'by_{by}', {}).get(name, {}))
+            cells.append(
+                dict(score=score, count=count, short=verdict.falls_short(score, count, level))
+            )
+        rows.append(dict(name=name, ap=ap, cells=cells))
+    return rows
 
 
 def _gallery(labels: Labels, pairs: Pairs) -> list[dict[str, str]]:
@@ -71,6 +100,8 @@ def write_report(
         for title, rows in (('The surest boxes', order), ('The least sure boxes', order[::-1])):
             if has_images:
                 galleries[title] = _gallery(labels, pairs[rows[:_GALLERY]])
+    if 'score' in summary['chances']:
+        charts.append(_chance_chart(labels, results))
     if 'AP_by_iou' in summary:
         line = dict(AP=(IOU_THRESHOLDS, summary['AP_by_iou']))
         chart = line_chart(line, xlabel='IoU threshold', ylabel='AP', ylim=(0, 100))
@@ -80,9 +111,11 @@ def write_report(
         'report.html',
         summary=summary,
         images=len(labels.images),
-        state=describe_matches(scores) if scores else 'These results have no σ.',
+        verdict=verdict.judge(summary),
+        state=describe_matches(scores) if scores else '',
         rows=score_rows(scores),
-        groups={title: scores.get(f'by_{title}') for title in ('class', 'size')},
+        chance_rows=chance_rows(summary['chances']),
+        groups={by: _group_rows(summary, by) for by in ('class', 'size')},
         charts=[(caption, data_url(chart)) for caption, chart in charts],
         galleries=galleries,
     )

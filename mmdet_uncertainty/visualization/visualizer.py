@@ -24,4 +24,4 @@ class UncertaintyVisualizer(DetLocalVisualizer):
         if 'bbox_stds' not in instances:
             return super()._draw_instances(image, instances, classes, palette)
         names = classes or [str(label) for label in range(max(instances.labels, default=0) + 1)]
-        return np.asarray(draw_detections(image, instances.to_dict(), names, min_score=0))
+        return draw_detections(image, instances.to_dict(), names, min_score=0)

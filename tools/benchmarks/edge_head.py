@@ -7,6 +7,7 @@ import copy
 import dataclasses
 import functools
 import json
+import pickle
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -16,7 +17,7 @@ import numpy as np
 import torch
 from detr_weights import detr_weights
 
-from mmdet_uncertainty.calibration import fit_calibration
+from mmdet_uncertainty.calibration import Targets, calibrate_results
 from mmdet_uncertainty.datasets.folder import open_labelled_images
 from mmdet_uncertainty.datasets.labels import Labels
 from mmdet_uncertainty.datasets.results import Results
@@ -107,11 +108,15 @@ class Study:
         torch.save((head.state_dict(), seconds), path)
         return head, seconds
 
+    def raw(self, split: str) -> tuple[Labels, Results]:
+        """A split's labels, and the uncalibrated results of the first seed's head."""
+        if not (path := self.folder / f'raw-{split}.pkl').exists():
+            path.write_bytes(pickle.dumps(self.results(split, Pipeline(edges=self.train(0)[0]))))
+        return self.labels[split], pickle.loads(path.read_bytes())
+
     def calibration(self, head: EdgeHead | None) -> Calibration:
-        labels = self.labels['calibrate']
-        pairs = pair_up(labels, self.results('calibrate', Pipeline(edges=head)))
-        edges = pairs.errors, pairs.stds, pairs.sides, pairs.results.category_of
-        return fit_calibration(*edges, len(labels.categories), well_shaped=bool(head))
+        labelled = self.labels['calibrate'], self.results('calibrate', Pipeline(edges=head))
+        return calibrate_results(labelled, Targets(), well_shaped=bool(head))
 
     def scores(self, head: EdgeHead | None) -> dict[str, object]:
         """On val: AP for the data and for each resampling of it, and the scores of σ."""

@@ -1,24 +1,19 @@
-"""Are the error bars true? Known noise, occlusion and blur, and the audit."""
+"""Are the error bars true? Known noise, and occlusion and blur."""
 
-import csv
 from pathlib import Path
 from typing import Any
 
 import common
 import numpy as np
 import torch
-from scipy import stats
-from torchvision.ops import box_iou
 
 from mmdet_uncertainty.calibration import fit_calibration
 from mmdet_uncertainty.datasets.folder import open_labelled_images, read_labels
 from mmdet_uncertainty.datasets.generated import generate_folder
-from mmdet_uncertainty.datasets.records import corners
 from mmdet_uncertainty.datasets.results import read_results
 from mmdet_uncertainty.engine.inference import Inference, as_results
 from mmdet_uncertainty.evaluation.audit import EDGES
 from mmdet_uncertainty.evaluation.matching import Pairs, pair_up
-from mmdet_uncertainty.files import write_text
 from mmdet_uncertainty.runs.detector import load_detector
 
 
@@ -78,49 +73,12 @@ def by_grade(run: Path) -> None:
     common.publish('face-grades', figures, ('grade', 'faces', 'σ / side', 'error / side'), rows)
 
 
-def audit(source: Path, work: Path) -> None:
-    """One edge of 5% of the labels moves by a fifth of its side, before training."""
-    data, rng = open_labelled_images(source), np.random.default_rng(0)
-    records = data.annotations
-    moved = rng.permutation(len(records)) < 0.05 * len(records)
-    for number, (record, box) in enumerate(zip(records, data.boxes)):
-        edge, sign = rng.integers(4), rng.choice((-1, 1))
-        box[edge] += moved[number] * sign * 0.2 * record['bbox'][2 + edge % 2]
-        record['bbox'] = [*box[:2], *(box[2:] - box[:2])]
-    labels = work / 'moved.json'
-    write_text(labels, data.as_json(image_dir=str(data.image_dir)))
-    run = common.fit(work / 'run', labels, '--iterations', 400, '--no-edge-head')
-    common.command('mmdet-uncertainty', 'audit', run, labels, '--out', work)
-
-    with (work / 'audit.csv').open() as file:
-        rows = sorted(csv.DictReader(file), key=lambda row: int(row['annotation_id']))
-    label, suggested = (
-        torch.from_numpy(corners([[row[f'{kind}_{part}'] or 0 for part in 'xywh'] for row in rows]))
-        for kind in ('label', 'suggested')
-    )
-    # A label with no detection near it comes last in both rankings.
-    judged = np.array([bool(row['sigmas']) for row in rows])
-    doubts = {
-        'audit, in σ': np.array([float(row['sigmas'] or 0) for row in rows]),
-        '1 − IoU': judged * (1 - box_iou(label, suggested).diagonal().numpy()),
-    }
-    pairs = moved.sum() * (~moved).sum()
-    figures = {
-        name: stats.mannwhitneyu(d[moved], d[~moved]).statistic / pairs
-        for name, d in doubts.items()
-    }
-    common.publish(
-        'audit', figures, ('ranking', 'AUROC'), [(k, f'{v:.3f}') for k, v in figures.items()]
-    )
-
-
 def main() -> None:
     args = common.parser(__doc__).parse_args()
     work = args.work_dir
     known_noise(common.fit(work / 'demo'), work / 'generated')
     faces = args.data / 'wider_face', '--config', 'quickstart/unitbox', '--no-edge-head'
     by_grade(common.fit(work / 'plain_wider_face_unitbox_0', *faces))
-    audit(args.data / 'bccd/train.json', work / 'audit')
 
 
 if __name__ == '__main__':

@@ -1,7 +1,7 @@
-"""Time gaussian soft-NMS with voting beside its peers, on one thread. Needs a compiled mmcv.
+"""Time gaussian soft-NMS with voting beside its peers, on one thread.
 
-With a GPU, each cell is a batch of 8 there. RUNS are folders of `fit`, whose own candidates are
-timed too.
+On a CPU it needs a compiled mmcv. With a GPU, each cell is a batch of 8 there, beside torchvision's
+NMS. RUNS are folders of `fit`, whose own candidates are timed too.
 """
 
 import functools
@@ -23,7 +23,8 @@ from mmdet_uncertainty.engine.tuning import candidates_of
 from mmdet_uncertainty.runs.detector import load_detector
 
 MIN_SCORE, SIGMA, SIGMA_T = 0.05, 0.5, 0.02
-PEERS = ('plain NMS', 'mmcv soft-NMS', 'plain loop')
+ON_GPU = torch.cuda.is_available()
+PEERS = ('plain NMS',) if ON_GPU else ('plain NMS', 'mmcv soft-NMS', 'plain loop')
 Image = tuple[Tensor, ...]
 
 
@@ -53,7 +54,9 @@ def inputs(runs: list[Path]) -> Iterator[tuple[dict[str, Any], Image]]:
         )
         yield dict(input=run.name, candidates=len(densest), classes=len(model.categories)), image
     for count, classes, (layout, per_object) in itertools.product(
-        (100, 1000, 5000, 10_000, 100_000), (1, 80, 1203), dict(sparse=5, crowded=50).items()
+        (100, 1000, 5000, 10_000, 100_000),
+        (1, 80, 1203)[: 3 - ON_GPU],
+        dict(sparse=5, crowded=50).items(),
     ):
         yield (
             dict(input=layout, candidates=count, classes=classes),
@@ -88,6 +91,7 @@ def check(image: Image, top: int) -> None:
         exact = boxes.double(), scores.double()  # offsets by class cost the peers precision
         hard = scores[torchvision.ops.batched_nms(*exact, labels, 0.5)]
         torch.testing.assert_close(vote(method='hard').scores, hard[hard >= MIN_SCORE][:top])
+    if len(boxes) <= 10_000 and not ON_GPU:
         soft = batched_nms(boxes, scores, labels, soft_nms(split_thr=0), class_agnostic=True)[0][
             :top, 4
         ]
@@ -103,35 +107,36 @@ def contenders(batch: list[Image], top: int) -> dict[str, Callable[[], Any]]:
         return lambda: [call(*image) for image in batch]
 
     hard = dict(type='nms', iou_threshold=0.5)
-    return {
+    calls = {
         'ours': lambda: ops.var_voting_nms_batch(batch, min_score=MIN_SCORE, max_num=top),
         'torchvision NMS': each(lambda b, s, _, c: torchvision.ops.batched_nms(b, s, c, 0.5)[:top]),
         'mmcv NMS': each(lambda b, s, _, c: batched_nms(b, s, c, hard)[1][:top]),
         'mmcv soft-NMS': each(lambda b, s, _, c: batched_nms(b, s, c, soft_nms())[1][:top]),
         'plain loop': each(functools.partial(plain_loop, top=top)),
     }
+    return dict(list(calls.items())[:2]) if ON_GPU else calls
 
 
 def main() -> None:
     parser = common.parser(__doc__, data=False)
     parser.add_argument('runs', nargs='*', type=Path, metavar='RUNS')
     args = parser.parse_args()
-    if mmcv._ext.__file__.endswith('.py'):
+    if mmcv._ext.__file__.endswith('.py') and not ON_GPU:
         raise SystemExit('The peers include compiled mmcv, and this is mmcv-lite.')
     torch.set_num_threads(1)
-    device, images = ('cuda', 8) if torch.cuda.is_available() else ('cpu', 1)
+    device, images = ('cuda', 8) if ON_GPU else ('cpu', 1)
     cells = []
     for about, image in inputs(args.runs):
         image = tuple(field.to(device) for field in image)
         for top in (100, 1000):
-            check(image, top)
+            check(image, 100 if ON_GPU else top)
             calls = contenders([image] * images, top)
             # These peers cannot stop early, so their time for the top 100 stands for both.
-            if top == 1000 and about['candidates'] > 10_000:
+            if top == 1000 and about['candidates'] > 10_000 and not ON_GPU:
                 calls = {name: calls[name] for name in ('ours', 'plain loop')}
-            earlier = cells[-1]['ms'] if len(calls) == 2 else {}
+            earlier = cells[-1]['ms'] if top == 1000 else {}
             ms = earlier | {k: 1e3 * v for k, v in common.interleaved(calls, 41, 0.3).items()}
-            ms['plain NMS'] = min(ms['torchvision NMS'], ms['mmcv NMS'])
+            ms['plain NMS'] = min(ms['torchvision NMS'], ms.get('mmcv NMS', float('inf')))
             cells.append(dict(about, top=top, ms=ms))
 
     def ratio(cell: Any, peer: str) -> str:
