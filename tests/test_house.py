@@ -13,7 +13,7 @@ import mmdet_uncertainty
 
 ROOT = Path(mmdet_uncertainty.__file__).parent
 LAYERS = [
-    {'errors', 'jit', 'registry', 'progress', 'config_tree'},
+    {'errors', 'jit', 'registry', 'progress', 'config_tree', 'overlap'},
     {'files', 'shipped', 'ops', 'compat'},
     {'models', 'datasets'},
     {'evaluation', 'calibration'},

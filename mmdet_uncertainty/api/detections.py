@@ -53,11 +53,12 @@ class Detections:
     """``(N, H, W)`` booleans, from a model that has them."""
     path: Path | None = None
     """The image's file, if it came from one."""
+    frame: int | None = None
+    time: float | None = None
+    """In a video: the frame's number from 0, and the seconds since the first."""
 
     @classmethod
-    def from_instances(
-        cls, instances: InstanceData, classes: Sequence[str], path: Path | None = None
-    ) -> 'Detections':
+    def from_instances(cls, instances: InstanceData, classes: Sequence[str]) -> 'Detections':
         """From MMDetection's ``pred_instances``."""
         names = [field[:2] for field in (*FIELDS, COVER)]
         names += [(name, name) for name in ('scores', 'labels', 'probabilities', 'masks')]
@@ -65,7 +66,7 @@ class Detections:
             ours: instances.get(own).numpy(force=True) for ours, own in names if own in instances
         }
         arrays |= dict(level=instances.get('coverage_level'), recall=instances.get('recall_level'))
-        return cls(names=np.array(classes)[arrays['labels']], path=path, **arrays)
+        return cls(names=np.array(classes)[arrays['labels']], **arrays)
 
     def __len__(self) -> int:
         return len(self.scores)

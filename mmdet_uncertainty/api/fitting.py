@@ -1,7 +1,6 @@
 """``fit``, step by step: plan, train the detector, train the edge head, calibrate, evaluate."""
 
 import contextlib
-import copy
 import dataclasses
 import shutil
 import tempfile
@@ -90,8 +89,8 @@ def _add_edge_head(model: BaseDetector, plan: Plan) -> EdgeReport:
     assert plan.edges
     # A network that trained in bfloat16 is known to run in it.
     fast = type_name(model.cfg.optim_wrapper) == 'BFloat16OptimWrapper'
-    quick = Inference(copy.deepcopy(model), fast=True) if fast else Inference(model)
-    snapshots = train_edge_head(model.edge_head, examples_of(quick, plan.data.train), plan.edges)
+    sources = examples_of(Inference(model, fast), plan.data.train)
+    snapshots = train_edge_head(model.edge_head, sources, plan.edges)
     held_out = examples_of(Inference(model), plan.data.tune)
     examples = (example() for example in track(held_out, 'Choosing its weights', len(held_out)))
     return choose_weights(model.edge_head, snapshots, examples)

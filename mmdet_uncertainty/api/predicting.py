@@ -1,31 +1,28 @@
-"""``predict``: detections in many images, as a results file and as pictures."""
+"""``predict``: detections in many images and videos, as a results file and as pictures."""
 
+import contextlib
 import dataclasses
+import json
 import os
-from collections import Counter
-from collections.abc import Sequence
+import shutil
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import TextIO
 
-from mmengine.dist import all_gather_object, get_dist_info
+from mmengine.dist import all_gather_object, barrier, get_dist_info
 
 from ..compat.distributed import process_group
-from ..datasets.folder import open_labelled_images
-from ..datasets.images import list_images, read_image
-from ..datasets.labels import Labels, own_id
-from ..datasets.results import to_records
 from ..engine.inference import Inference
 from ..errors import InputError, check_range
-from ..files import PathLike, Record, write_json
-from ..progress import say, track
-from ..runs.detector import choose_device, load_detector
-from ..visualization.bands import draw_confidence, draw_detections
-from ..visualization.pictures import (
-    FOLDERS,
-    is_drawn_by_us,
-    list_photos,
-    picture_name,
-    save_picture,
-)
+from ..files import PathLike, replacing
+from ..progress import say
+from ..runs import journal
+from ..runs.detector import choose_device, identity_of, load_detector
+from ..visualization.pictures import FOLDERS
+from .inputs import Inputs
+from .predict_job import Job
+
+_GATHERED = 64  # files at a time, from all processes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,33 +30,60 @@ class PredictionResult:
     results: Path
     """The results JSON."""
     images: int
+    """Each frame of a video counts as one."""
     detections: int
 
 
-def _listed(sources: list[Path], images: Path | None) -> Labels:
-    """The images that labels list, or those in files and folders under their common one."""
-    first = sources[0]
-    has_labels = first.suffix.lower() in ('.json', '.txt', '.xml', '.yaml', '.yml')
-    if first.is_dir():
-        has_labels = not list_images(first) and any(first.rglob('*.[tx][xm][tl]'))
-    if len(sources) == 1 and (has_labels or images):
-        return open_labelled_images(first, images)
-    sources = [Path(os.path.abspath(source)) for source in sources]
-    paths = dict.fromkeys(path for source in sources for path in list_photos(source))
-    root = Path(os.path.commonpath([s if s.is_dir() else s.parent for s in sources]))
-    records = [dict(id=n, file_name=p.relative_to(root).as_posix()) for n, p in enumerate(paths, 1)]
-    return Labels(records, [], [], image_dir=root)
+def _all_lines(job: Job) -> Iterator[Iterable[str]]:
+    """Each file's, in order, whichever process did it."""
+    (rank, processes), count = get_dist_info(), len(job.inputs.names)
+    if processes == 1:
+        yield from map(job.lines, range(count))
+        return
+    for start in range(0, count, _GATHERED * processes):
+        chunk = range(start, min(start + _GATHERED * processes, count))
+        shares = all_gather_object([list(job.lines(index)) for index in chunk[rank::processes]])
+        yield from (shares[n % processes][n // processes] for n in range(len(chunk)))
 
 
-def _refuse_to_overwrite(results: Path, pictures: Sequence[Path]) -> None:
-    theirs = [path for path in pictures if path.exists() and not is_drawn_by_us(path)]
-    if results.is_file():
-        with results.open('rb') as file:
-            theirs += [results] * (not file.read(12).startswith((b'[]', b'[{"image_id"')))
-    if theirs:
+def _write_results(job: Job, file: TextIO) -> tuple[int, int]:
+    """Returns the numbers of images and of detections."""
+    inputs, images, written, left_out = job.inputs, 0, 0, 0
+    known = inputs.class_ids and any(category['id'] is not None for category in job.categories)
+    file.write('[')
+    for index, lines in enumerate(_all_lines(job)):
+        for line in lines:
+            images += 1
+            image_id = inputs.ids[index] if inputs.ids else images
+            start = json.dumps(dict(image_id=image_id, file_name=inputs.names[index]))[:-1]
+            records = line.split('\t') if line else []
+            kept = [r for r in records if not (known and r.startswith('{"category_id": null'))]
+            file.write(', ' * bool(written and kept) + ', '.join(f'{start}, {r[1:]}' for r in kept))
+            written, left_out = written + len(kept), left_out + len(records) - len(kept)
+    file.write(']\n')
+    if left_out:
+        say(f'Left out {left_out} detections of classes that the labels lack.')
+    return images, written
+
+
+def _complete(job: Job, results: Path) -> tuple[int, int]:
+    rank, processes = get_dist_info()
+    try:
+        job.run(range(rank, len(job.inputs.names), processes))
+    except KeyboardInterrupt:
+        say('Stopped. What is done is kept, and the same command goes on from there.')
+        raise
+    target = replacing(results) if rank == 0 else contextlib.nullcontext(Path(os.devnull))
+    with target as path, path.open('w', encoding='utf-8') as file:
+        counts = _write_results(job, file)
+    faults = sorted(fault for own in all_gather_object(job.faults) for fault in own.items())
+    for _, fault in faults:
+        say(f'error: {fault}')
+    if faults:
         raise InputError(
-            f'`predict` would overwrite {theirs[0]}. Move it, or choose another --out.'
+            f'{len(faults)} of {len(job.inputs.names)} files could not be read; the rest are done.'
         )
+    return counts
 
 
 def predict(
@@ -69,7 +93,8 @@ def predict(
     out: PathLike,
     checkpoint: PathLike | None = None,
     images: PathLike | None = None,
-    score_thr: float = 0.3,
+    level: float | None = None,
+    score_thr: float | None = None,
     no_pictures: bool = False,
     confidence: bool = False,
     fast: bool = False,
@@ -77,69 +102,38 @@ def predict(
 ) -> PredictionResult:
     """Write ``out/results.json`` and ``out/pictures``. Under ``torchrun``, all processes share.
 
+    An interrupted call goes on where it stopped when it is repeated.
+
     Args:
         run: the ``work_dir`` of ``fit``, or with ``checkpoint`` a config.
-        inputs: images and folders, or labels that list images.
+        inputs: images, videos and folders of images; or labels that list images.
         images: the labels' image folder, where they do not tell.
-        score_thr: for the pictures only.
+        level: of the inner and outer boxes, in place of the calibration's own.
+        score_thr: for the pictures only. By default they show what scores 0.3 or has a cover.
         confidence: also draw UnitBox's confidence map, into ``out/confidence``.
         fast: use bfloat16 where that is faster.
 
     Raises:
-        InputError: for an image that cannot be read, once all the others are done.
+        InputError: for a file that cannot be read, once all the others are done.
     """
     check_range('--score-thr', score_thr, 0, 1)
     sources = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
     if not sources:
-        raise InputError('predict needs a run and an image, a folder or labels.')
-    model = load_detector(run, checkpoint, place := choose_device(device))
-    inference, classes = Inference(model, fast, confidence), model.dataset_meta['classes']
-    listed, out = _listed(list(map(Path, sources)), Path(images) if images else None), Path(out)
-    categories = model.categories
-    if listed.categories:  # a class is its name, and its id is that of the labels at hand
-        ids = {category['name']: own_id(category) for category in listed.categories}
-        categories = [dict(id=ids.get(name), name=name) for name in classes]
-    names = [picture_name(image['file_name']) for image in listed.images]
-    clashes = Counter(names)
-    names = [p if clashes[p] == 1 else p.with_stem(f'{p.stem}-{n}') for n, p in enumerate(names, 1)]
+        raise InputError('predict needs a run and an image, a video, a folder or labels.')
+    model = load_detector(run, checkpoint, place := choose_device(device), level=level)
+    inference, categories = Inference(model, fast, confidence), model.categories
+    listed, out = Inputs.of(list(map(Path, sources)), Path(images) if images else None), Path(out)
+    if listed.class_ids:  # a class is its name, and its id is that of the labels at hand
+        categories = [dict(id=listed.class_ids.get(c['name']), name=c['name']) for c in categories]
     folders = [out / name for name, drawn in zip(FOLDERS, (not no_pictures, confidence)) if drawn]
-    _refuse_to_overwrite(out / 'results.json', [f / name for f in folders for name in names])
-
-    def detect(index: int) -> list[Record] | str:
-        image, path = listed.images[index], listed.path(index)
-        try:
-            sample = inference.sample(path)
-        except InputError as error:
-            if str(path) not in str(error):
-                raise
-            return str(error)
-        pred = sample.pred_instances.to_dict()
-        if folders:
-            rgb = read_image(path)[..., ::-1]
-        for folder in folders:
-            if folder.name == FOLDERS[0]:
-                save_picture(draw_detections(rgb, pred, classes, score_thr), folder / names[index])
-            else:
-                save_picture(draw_confidence(rgb, sample, score_thr), folder / names[index])
-        return to_records(pred, categories, image_id=image['id'], file_name=image['file_name'])
-
+    listed.refuse_to_overwrite(results := out / 'results.json', folders)
+    options = categories, fast, score_thr, no_pictures, confidence
     with process_group(place):
-        rank, processes = get_dist_info()
-        own = range(rank, len(names), processes)
-        shares = all_gather_object([detect(index) for index in track(own, 'Predicting', len(own))])
-    outcomes = [shares[index % processes][index // processes] for index in range(len(names))]
-    records = [record for each in outcomes if isinstance(each, list) for record in each]
-    if listed.categories and any(category['id'] is not None for category in categories):
-        count, records = len(records), [r for r in records if r['category_id'] is not None]
-        if count > len(records):
-            say(f'Left out {count - len(records)} detections of classes that the labels lack.')
-    if rank == 0:
-        write_json(out / 'results.json', records)
-    faults = [outcome for outcome in outcomes if isinstance(outcome, str)]
-    for fault in faults:
-        say(f'error: {fault}')
-    if faults:
-        raise InputError(
-            f'{len(faults)} of {len(names)} images could not be read; the rest are done.'
-        )
-    return PredictionResult(out / 'results.json', len(names), len(records))
+        identity = journal.key_of(identity_of(model), options).decode()
+        with journal.open_journal(out, identity, get_dist_info()[0]) as done:
+            counts = _complete(
+                Job(listed, inference, categories, folders, score_thr, done), results
+            )
+        barrier()
+        shutil.rmtree(out / journal.FOLDER, ignore_errors=True)
+    return PredictionResult(results, *counts)

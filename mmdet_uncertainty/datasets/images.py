@@ -89,6 +89,9 @@ def read_pixels(path: Path) -> np.ndarray:
 
 
 def read_image(path: Path) -> np.ndarray:
-    """The same in 8 bits, for looking at: a deeper image is scaled by its own range."""
-    pixels = read_pixels(path)
+    return viewable(read_pixels(path))
+
+
+def viewable(pixels: np.ndarray) -> np.ndarray:
+    """In 8 bits, for looking at: a deeper image is scaled by its own range."""
     return pixels if pixels.dtype == np.uint8 else to_eight_bit(pixels, *range_of([pixels]))

@@ -99,6 +99,22 @@ def to_records(pred: Record, categories: Sequence[Record], **image: object) -> l
     return records
 
 
+def to_arrays(records: Sequence[Record], classes: Sequence[str]) -> Record:
+    """The reverse of ``to_records``, in numpy."""
+    first, none = records[0] if records else dict(bbox=None), [math.nan] * 4
+    pred: Record = {key: first[key] for key in SHARED if key in first}
+    pred['scores'] = np.array([record['score'] for record in records], np.float32)
+    pred['labels'] = np.array([classes.index(r['category_name']) for r in records], int)
+    for _, field, key in (*FIELDS, COVER):
+        if key in first or key == COVER[2] and 'recall_level' in first:
+            values = [record.get(key, none) for record in records]
+            pred[field] = np.array(values) if 'std' in key else corners(values)
+    if 'segmentation' in first:
+        masks = coco_masks.decode([record['segmentation'] for record in records])
+        pred['masks'] = masks.transpose(2, 0, 1).astype(bool)
+    return pred
+
+
 def finite_score(record: Record) -> float:
     if not math.isfinite(float(record['score'])):
         raise ValueError(f'score is {record["score"]!r}')

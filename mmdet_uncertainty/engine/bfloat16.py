@@ -56,18 +56,25 @@ def _parts(model: nn.Module) -> Iterator[tuple[nn.Module, bool]]:
                 yield layer, False
 
 
+def wrapped_parts(
+    model: nn.Module, half: bool
+) -> Iterator[tuple[nn.Module, Callable[..., object]]]:
+    """Parts, each with a ``forward`` for channels-last maps and, with ``half``, for bfloat16."""
+    device = next(model.parameters()).device
+    fast = half and has_fast_bfloat16(device)
+    for part, in_half in _parts(model):
+        forward = _computed_in(part.forward, device.type, in_half) if fast else part.forward
+        yield part, _in_plain_layout(forward) if isinstance(part, BaseDenseHead) else forward
+
+
 @contextlib.contextmanager
 def bfloat16_layers(model: nn.Module) -> Iterator[None]:
     """Run the backbone, the neck and the heads' hidden layers in bfloat16, where that is faster.
 
     Box layers, decoding and losses stay in float32: bfloat16 cannot tell 512 from 514.
     """
-    device = next(model.parameters()).device
-    fast = has_fast_bfloat16(device)
     with contextlib.ExitStack() as stack:
-        for part, half in _parts(model):
-            forward = _computed_in(part.forward, device.type, half) if fast else part.forward
-            forward = _in_plain_layout(forward) if isinstance(part, BaseDenseHead) else forward
+        for part, forward in wrapped_parts(model, half=True):
             stack.enter_context(mock.patch.object(part, 'forward', forward))
         yield
 

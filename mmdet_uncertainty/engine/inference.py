@@ -1,8 +1,12 @@
 """Runs a loaded detector on images, with the test pipeline of its config."""
 
-import contextlib
+import dataclasses
+import functools
+import itertools
+import threading
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,7 +14,6 @@ from mmcv.transforms import Compose
 from mmdet.models import BaseDetector
 from mmdet.structures import DetDataSample
 from mmengine.structures import InstanceData
-from torch import Tensor
 
 from ..config_tree import image_steps, type_name
 from ..datasets.depth import for_network
@@ -22,12 +25,45 @@ from ..files import Record
 from ..models import UnitBoxHead
 from ..models.detector import DetectorWithStds
 from ..models.pipeline import Pipeline
+from ..overlap import overlapped
 from ..progress import track
-from .bfloat16 import bfloat16_layers, channels_last
+from .quick import quick_copy
+
+_MAX_WORKERS = 4  # more would wait for Python's lock
+_BATCH_IMAGES, _BATCH_PIXELS = 16, 8_000_000
+
+
+@dataclasses.dataclass
+class Frame:
+    """One image on its way through a model."""
+
+    source: np.ndarray | Path | None
+    """A file, or an ``(H, W, 3)`` BGR image. ``None`` passes through untouched."""
+    about: Any = None
+    """The caller's own."""
+    pixels: np.ndarray | None = None
+    packed: Record | None = None
+    sample: DetDataSample | None = None
+    fault: InputError | None = None
+    """Why the image could not be read."""
+
+    def result(self) -> DetDataSample:
+        if self.fault:
+            raise self.fault
+        return self.sample
+
+
+def _batches(frames: Iterator[Frame], limit: int) -> Iterator[list[Frame]]:
+    """Runs of frames. The first is alone, so that it is not kept waiting."""
+    size = 1
+    while batch := list(itertools.islice(frames, size)):
+        yield batch
+        pixels = max((f.packed['inputs'][0].numel() for f in batch if f.packed), default=1)
+        size = max(min(limit, _BATCH_PIXELS // pixels), 1)
 
 
 class Inference:
-    """Calls a model from ``load_detector``.
+    """Calls a model from ``load_detector``, whose weights must not change meanwhile.
 
     Args:
         fast: compute in bfloat16 where that is faster.
@@ -37,12 +73,19 @@ class Inference:
     def __init__(
         self, model: BaseDetector, fast: bool = False, keep_confidence: bool = False
     ) -> None:
-        self.model, self.fast, self._logits = model, fast, list[list[Tensor]]()
-        self._own_pipeline = model.pipeline() if isinstance(model, DetectorWithStds) else None
+        self.model, self._cores = model, torch.get_num_threads()
+        self.pipeline = model.pipeline() if isinstance(model, DetectorWithStds) else None
+        on_cpu = next(model.parameters()).is_cpu
+        self._workers = min(self._cores, _MAX_WORKERS) if on_cpu else 1
+        self._batch = 1 if on_cpu or not fast else _BATCH_IMAGES
+        self._network = quick_copy(model, fast, self._cores // self._workers)
+        self._last = threading.local()
         if keep_confidence:
             if not isinstance(getattr(model, 'bbox_head', None), UnitBoxHead):
                 raise InputError('Only UnitBox has a confidence map. Leave out --confidence.')
-            model.bbox_head.register_forward_hook(lambda _, __, out: self._logits.append(out[0]))
+            self._network.bbox_head.register_forward_hook(
+                lambda _, __, out: setattr(self._last, 'logits', out[0])
+            )
         load, *steps = image_steps(model.cfg.test_dataloader)
         usual = load.get('color_type', 'color') in ('color', FULL_DEPTH)
         usual &= type_name(load) in ('LoadImageFromFile', 'LoadImageFromNDArray')
@@ -50,44 +93,88 @@ class Inference:
         self._scales_depth = any(type_name(step) == 'ToEightBit' for step in steps)
         given = dict(type='mmdet.LoadImageFromNDArray', to_float32=load.get('to_float32', False))
         self._steps = Compose([given, *steps])
-        if fast:
-            channels_last(model)
 
-    def _packed(self, image: np.ndarray | Path) -> Record:
-        if isinstance(image, np.ndarray):
-            pixels = image
-        else:
-            pixels = read_pixels(image)
-            pixels = (
-                self._own_loader(dict(img_path=str(image)))['img'] if self._own_loader else pixels
-            )
+    def _packed(self, pixels: np.ndarray, path: Path | None) -> Record:
+        if path and self._own_loader:
+            pixels = self._own_loader(dict(img_path=str(path)))['img']
         try:
             as_given = self._own_loader or self._scales_depth
             return self._steps(
                 dict(img=pixels if as_given else for_network(pixels, None), img_id=0)
             )
         except InputError as error:
-            raise InputError(f'{image}: {error}' if isinstance(image, Path) else error) from None
+            raise InputError(f'{path}: {error}' if path else error) from None
+
+    def _load(self, frame: Frame) -> Frame:
+        path = frame.source if isinstance(frame.source, Path) else None
+        try:
+            frame.pixels = read_pixels(path) if path else frame.source  # type: ignore[assignment]
+            frame.packed = None if frame.pixels is None else self._packed(frame.pixels, path)
+        except InputError as error:
+            frame.fault = error
+        return frame
 
     @torch.no_grad()
+    def _forward(
+        self, network: BaseDetector, packed: list[Record], pipeline: Pipeline | None
+    ) -> list[DetDataSample]:
+        batch = {key: [image[key] for image in packed] for key in packed[0]}
+        batch, options = network.data_preprocessor(batch, False), dict(pipeline=pipeline)
+        samples = network.predict(
+            batch['inputs'], batch['data_samples'], **options if pipeline else {}
+        )
+        for n, sample in enumerate(samples) if hasattr(self._last, 'logits') else ():
+            levels = enumerate(self._last.logits)
+            maps = [
+                network.bbox_head.confidence_map(x[n], at, sample.img_shape) for at, x in levels
+            ]
+            sample.confidence = torch.cat(maps).amax(dim=0).sigmoid()
+        return samples
+
+    def _predict(self, frames: list[Frame], pipeline: Pipeline | None) -> list[Frame]:
+        """Only images of one shape share a batch: padding would change their results."""
+        by_shape: dict[object, list[Frame]] = {}
+        for frame in frames:
+            if frame.packed:
+                by_shape.setdefault(frame.packed['inputs'].shape, []).append(frame)
+        for alike in by_shape.values():
+            packed, pipeline = [frame.packed or {} for frame in alike], pipeline or self.pipeline
+            try:
+                samples = self._forward(self._network, packed, pipeline)
+            except RuntimeError as error:
+                if 'view size is not compatible' not in str(error):
+                    raise
+                self._network = self.model  # it takes views that channels-last maps do not allow
+                samples = self._forward(self.model, packed, pipeline)
+            for frame, sample in zip(alike, samples):
+                frame.sample, frame.packed = sample, None
+        return frames
+
+    def _share_cores(self) -> None:
+        torch.get_num_threads()  # a thread's first call would undo the next line
+        torch.set_num_threads(self._cores // self._workers)
+
+    def stream(self, frames: Iterable[Frame], pipeline: Pipeline | None = None) -> Iterator[Frame]:
+        """Through ``pipeline`` or else the model's own. Reading and several images overlap."""
+        readers = 1 if self._batch == 1 else 4
+        batches = _batches(overlapped(self._load, frames, max(self._workers, readers)), self._batch)
+        predict = functools.partial(self._predict, pipeline=pipeline)
+        try:
+            for batch in overlapped(predict, batches, self._workers, self._share_cores):
+                yield from batch
+        finally:
+            torch.set_num_threads(torch.get_num_threads())  # new threads start from the last call
+
     def sample(self, image: np.ndarray | Path, pipeline: Pipeline | None = None) -> DetDataSample:
         """A file or an ``(H, W, 3)`` BGR image, through ``pipeline`` or else the model's own."""
-        batch = {key: [value] for key, value in self._packed(image).items()}
-        batch, pipeline = self.model.data_preprocessor(batch, False), pipeline or self._own_pipeline
-        options = dict(pipeline=pipeline) if pipeline else {}
-        with bfloat16_layers(self.model) if self.fast else contextlib.nullcontext():
-            sample = self.model.predict(batch['inputs'], batch['data_samples'], **options)[0]
-        if self._logits:
-            head, levels = self.model.bbox_head, enumerate(self._logits.pop())
-            maps = [head.confidence_map(x[0], n, sample.img_shape) for n, x in levels]
-            sample.confidence = torch.cat(maps).amax(dim=0).sigmoid()
-        return sample
+        return self._predict([self._load(Frame(image))], pipeline)[0].result()
 
     def each_image(
         self, labels: Labels, title: str = 'Predicting', pipeline: Pipeline | None = None
     ) -> Iterator[InstanceData]:
-        for index in track(range(len(labels.images)), title, len(labels.images)):
-            yield self.sample(labels.path(index), pipeline).pred_instances
+        frames = (Frame(labels.path(index)) for index in range(len(labels.images)))
+        for frame in track(self.stream(frames, pipeline), title, len(labels.images)):
+            yield frame.result().pred_instances
 
 
 def as_records(labels: Labels, per_image: Iterable[InstanceData]) -> list[Record]:

@@ -1,4 +1,4 @@
-"""The two transforms of Winograd's F(4×4, 3×3), compiled. See ``winograd``.
+"""The two transforms of Winograd's F(4×4, 3×3), compiled. See ``cpu_layers``.
 
 Each works on ``LANES`` channels at a time, in a scratch array whose constant offsets let LLVM
 vectorise it. Maps are flat ``(B, H, W, C)``, and tiles flat ``(T, 36, C)``.
@@ -11,6 +11,8 @@ from ..jit import Array, kernel
 
 LANES = 32
 _CELLS = 36 * LANES
+Size = tuple[int, int, int]
+"""A map's ``(H, W, C)``."""
 f = np.float32
 
 
@@ -56,8 +58,8 @@ def _corner(tile: int, height: int, width: int) -> tuple[int, int, int]:
 
 
 @kernel()
-def to_tiles(maps: Array, shape: tuple[int, int, int], tiles: Array, first: int) -> None:
-    """Fill ``tiles``, from tile ``first`` on. ``shape`` is ``(H, W, C)``."""
+def to_tiles(maps: Array, shape: Size, tiles: Array, first: int) -> None:
+    """Fill ``tiles``, from tile ``first`` on."""
     (height, width, channels), cells = shape, np.empty(_CELLS, np.float32)
     for tile in range(len(tiles) // (36 * channels)):
         image, top, left = _corner(first + tile, height, width)
@@ -78,10 +80,8 @@ def to_tiles(maps: Array, shape: tuple[int, int, int], tiles: Array, first: int)
 
 
 @kernel()
-def from_tiles(
-    tiles: Array, bias: Array, floor: float, maps: Array, shape: tuple[int, int, int], first: int
-) -> None:
-    """Write ``tiles`` into ``maps``, plus ``bias``, and no less than ``floor``."""
+def from_tiles(tiles: Array, bias: Array, maps: Array, shape: Size, first: int) -> None:
+    """Write ``tiles`` into ``maps``, plus ``bias``."""
     (height, width, channels), cells = shape, np.empty(_CELLS, np.float32)
     for tile in range(len(tiles) // (36 * channels)):
         image, top, left = _corner(first + tile, height, width)
@@ -96,5 +96,4 @@ def from_tiles(
                     at = ((image * height + top + row) * width + left + column) * channels + channel
                     for lane in range(LANES):
                         value = cells[uint64((6 * row + column) * LANES + lane)]
-                        value += bias[uint64(channel + lane)]
-                        maps[uint64(at + lane)] = f(floor) if value < f(floor) else value
+                        maps[uint64(at + lane)] = value + bias[uint64(channel + lane)]

@@ -14,17 +14,19 @@ from mmengine.config import Config, ConfigDict
 from mmengine.model import revert_sync_batchnorm
 from mmengine.registry import init_default_scope
 
+from ..calibration import at_level
 from ..config_tree import innermost
 from ..datasets.formats.coco import read_coco
 from ..datasets.identity import marks_of_copies
 from ..datasets.labels import Labels
 from ..datasets.records import class_name
-from ..errors import InputError
+from ..errors import InputError, check_range
 from ..files import PathLike, Record
 from ..models.box_stage import box_stage, switch_voting_on
 from ..models.detector import CALIBRATION_KEY
 from ..models.guards import LoadReport
 from ..models.suppression import vote_hook_options
+from ..ops.calibration import fingerprint
 from .checkpoints import Checkpoint, read_checkpoint
 from .config import read_config
 from .folder import model_files
@@ -131,10 +133,24 @@ def load_detector(
     checkpoint: PathLike | None = None,
     device: str | torch.device | None = None,
     calibrated: bool = True,
+    level: float | None = None,
 ) -> BaseDetector:
-    """From a run, or from a config and a checkpoint."""
+    """From a run, or from a config and a checkpoint. ``level`` replaces its calibration's."""
+    check_range('--level', level, 0.01, 0.9999)
     config, source = model_files(run, checkpoint)
     cfg, content = read_config(config), read_checkpoint(source)
     if not calibrated:
         content.weights.pop(CALIBRATION_KEY, None)
-    return detector_from(cfg, content, choose_device(device))
+    model = detector_from(cfg, content, choose_device(device))
+    if level and not getattr(model, 'calibration', None):
+        raise InputError('--level needs a calibration. Run `mmdet-uncertainty calibrate` first.')
+    if level:
+        model.calibration = at_level(model.calibration, level)
+    return model
+
+
+def identity_of(model: BaseDetector) -> tuple[object, ...]:
+    """All that a loaded model's detections depend on."""
+    calibration = getattr(model, 'calibration', None)
+    weights = calibration.weights if calibration else fingerprint(model.state_dict())
+    return model.cfg.to_dict(), weights, calibration

@@ -124,7 +124,11 @@ def draw_detections(
     calibrated, and over ±2σ if it is raw. Four corners mark a cover. Without a ``min_score``, a
     detection is drawn if it scores 0.3 or has a cover.
     """
-    fields = {k: v.numpy(force=True) for k, v in pred.items() if hasattr(v, 'numpy')}
+    fields = {
+        k: v if isinstance(v, np.ndarray) else v.numpy(force=True)
+        for k, v in pred.items()
+        if hasattr(v, 'shape')
+    }
     covered = ~np.isnan(fields.get('cover_bboxes', np.nan * fields['bboxes'])[:, 0])
     shown = fields['scores'] >= (MIN_SCORE if min_score is None else min_score)
     rows = np.flatnonzero(shown | covered if min_score is None else shown)

@@ -65,7 +65,7 @@ class Study:
         own = {k: v for k, v in checkpoint.weights.items() if not k.startswith(('edge', 'calib'))}
         cfg = plan.with_edge_head(cfg, plan.take_off_edge_head(cfg.model))
         self.model = detector_from(cfg, Checkpoint(own, checkpoint.meta), torch.device('cpu'))
-        quick = Inference(copy.deepcopy(self.model), fast=detector != 'detr')
+        quick = Inference(self.model, fast=detector != 'detr')
         exact = quick if detector == 'unitbox' else Inference(self.model)
         self.inferences = dict.fromkeys(self.labels, exact) | dict(train=quick)
         self.folder.mkdir(parents=True, exist_ok=True)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import threading
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -47,18 +48,35 @@ class View:
         return cls(maps, *(part.to(maps[0].device) for part in parts))
 
 
+class _PerThread(threading.local):
+    """So that threads can share a model."""
+
+    names: dict[nn.Module, str] = {}
+    outputs: dict[str, Sequence[object]] = {}
+
+
+_thread = _PerThread()
+
+
+def _keep(module: nn.Module, inputs: object, output: object) -> None:
+    if (name := _thread.names.get(module)) is not None:
+        _thread.outputs.setdefault(name, output if isinstance(output, list | tuple) else [output])
+
+
 @contextlib.contextmanager
 def _outputs_of(backbone: nn.Module, names: Sequence[str]) -> Iterator[dict[str, Sequence[object]]]:
-    """What each named module returns from its first call, in the order in which they finish."""
-    outputs: dict[str, Sequence[object]] = {}
-    with contextlib.ExitStack() as stack:
-        for name in names:
+    """What each named module returns from its first call, in the order in which they finish.
 
-            def keep(module: nn.Module, inputs: object, output: object, name: str = name) -> None:
-                outputs.setdefault(name, output if isinstance(output, list | tuple) else [output])
-
-            stack.enter_context(backbone.get_submodule(name).register_forward_hook(keep))
-        yield outputs
+    The hooks stay, since another thread may need them.
+    """
+    _thread.names, _thread.outputs = {backbone.get_submodule(name): name for name in names}, {}
+    for module in _thread.names:
+        if _keep not in module._forward_hooks.values():
+            module.register_forward_hook(_keep)
+    try:
+        yield _thread.outputs
+    finally:
+        _thread.names, _thread.outputs = {}, {}
 
 
 def find_sources(backbone: nn.Module) -> list[MapSource]:
@@ -72,6 +90,9 @@ def find_sources(backbone: nn.Module) -> list[MapSource]:
     with _outputs_of(backbone, names) as outputs, torch.no_grad():
         backbone(first.weight.new_zeros(1, channels, _PROBE, _PROBE))
     backbone.train(training)
+    for module in backbone.modules():
+        for key in [key for key, hook in module._forward_hooks.items() if hook is _keep]:
+            del module._forward_hooks[key]
     sources = [
         MapSource(name, index, _PROBE // level.shape[2], level.shape[1])
         for name, levels in outputs.items()

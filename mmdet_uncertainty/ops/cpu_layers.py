@@ -1,0 +1,108 @@
+"""Convolutions and linear layers for prediction on an x86 CPU. Their weights must not change.
+
+torch lays a weight out for oneDNN anew at every call, and leaves matrix products to MKL, which runs
+at half speed on AMD's processors. These call oneDNN as torch's own compiler does, with no start-up.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_ONEDNN: Any = torch.ops.mkldnn
+_NEWER = torch.__version__ >= '2.4'
+_PLAIN: tuple[str, list[float], str] = 'none', [], ''
+_G = [[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]  # times 24
+_MIN_TILES, _CHUNK = 32, 160
+"""With fewer, reading Winograd's larger weights costs more than it saves. More leave the cache."""
+
+
+def is_supported() -> bool:
+    capable = torch.backends.cpu.get_cpu_capability().startswith('AVX')
+    return capable and torch.backends.mkldnn.is_available()
+
+
+def _dtype() -> torch.dtype:
+    """What autocast would compute in."""
+    half = torch.is_autocast_enabled('cpu') if _NEWER else torch.is_autocast_cpu_enabled()
+    return torch.bfloat16 if half else torch.float32
+
+
+class PackedLinear:
+    """Stands in for ``layer.forward``, and with ``gelu`` for the activation after it."""
+
+    def __init__(self, layer: nn.Linear, gelu: bool = False) -> None:
+        self._layer, self._after = layer, ('gelu', [], 'none') if gelu else _PLAIN
+        self._packed: dict[torch.dtype, tuple[Tensor, Tensor | None]] = {}
+
+    def __call__(self, x: Tensor) -> Tensor:
+        x, layer = x.to(_dtype()), self._layer
+        if not x.numel():
+            return x.new_empty(*x.shape[:-1], layer.out_features)
+        if x.dtype not in self._packed:
+            rows = x.numel() // layer.in_features
+            weight = _ONEDNN._reorder_linear_weight(layer.weight.to(x.dtype), rows)
+            self._packed[x.dtype] = weight, None if layer.bias is None else layer.bias.to(x.dtype)
+        return _ONEDNN._linear_pointwise(x, *self._packed[x.dtype], *self._after)
+
+
+class PackedConv:
+    """Stands in for ``layer.forward``. Its output has its channels last.
+
+    With ``winograd``, a plain 3×3 layer in float32 takes a quarter of the multiplications (Lavin
+    and Gray, 2016). It rounds about five times as much as the direct sum, and its transforms use
+    one thread.
+    """
+
+    def __init__(self, layer: nn.Conv2d, winograd: bool) -> None:
+        self._layer, self._geometry = layer, (layer.padding, layer.stride, layer.dilation)
+        plain = (layer.kernel_size, *self._geometry, layer.groups) == ((3, 3), *[(1, 1)] * 3, 1)
+        wide = all(n >= 64 and n % 32 == 0 for n in (layer.in_channels, layer.out_channels))
+        self._winograd = winograd and plain and wide
+        self._packed: dict[object, tuple[Tensor, Tensor | None]] = {}
+
+    def __call__(self, x: Tensor) -> Tensor:
+        layer, dtype = self._layer, _dtype()
+        if x.dim() != 4 or not x.numel():
+            return type(layer).forward(layer, x)
+        x = x.to(dtype).contiguous(memory_format=torch.channels_last)
+        tiles = len(x) * -(-x.shape[2] // 4) * -(-x.shape[3] // 4)
+        if self._winograd and dtype is torch.float32 and tiles >= _MIN_TILES:
+            return self._by_tiles(x, tiles)
+        if dtype not in self._packed:
+            weight = layer.weight.to(dtype).contiguous(memory_format=torch.channels_last)
+            weight = _ONEDNN._reorder_convolution_weight(
+                weight, *self._geometry, layer.groups, x.shape
+            )
+            self._packed[dtype] = weight, None if layer.bias is None else layer.bias.to(dtype)
+        return _ONEDNN._convolution_pointwise(
+            x, *self._packed[dtype], *self._geometry, layer.groups, *_PLAIN
+        )
+
+    def _by_tiles(self, x: Tensor, count: int) -> Tensor:
+        """The 36 matrix products of the transformed tiles are one grouped 1×1 convolution."""
+        from .winograd_kernels import from_tiles, to_tiles
+
+        layer, grouped = self._layer, ((0, 0), (1, 1), (1, 1), 36)
+        (batch, inputs, height, width), outputs = x.shape, layer.out_channels
+        if 'tiles' not in self._packed:
+            g = torch.tensor(_G, dtype=torch.float64) / 24
+            weight = torch.kron(g, g).float() @ layer.weight.reshape(-1, 9).T
+            weight, shape = weight.view(-1, inputs, 1, 1), (1, 36 * inputs, 1, min(count, _CHUNK))
+            bias = torch.zeros(outputs) if layer.bias is None else layer.bias.detach()
+            self._packed['tiles'] = (
+                _ONEDNN._reorder_convolution_weight(weight, *grouped, shape),
+                bias,
+            )
+        weight, bias = self._packed['tiles']  # type: ignore[assignment]
+        result, step = torch.empty(batch, height, width, outputs), -(-count // -(-count // _CHUNK))
+        source, target = (t.numpy().reshape(-1) for t in (x.permute(0, 2, 3, 1), result))
+        for first in range(0, count, step):
+            tiles = torch.empty(1, 1, min(step, count - first), 36 * inputs)
+            to_tiles(source, (height, width, inputs), tiles.numpy().reshape(-1), first)
+            tiles = _ONEDNN._convolution_pointwise(
+                tiles.permute(0, 3, 1, 2), weight, None, *grouped, *_PLAIN
+            )
+            flat = tiles.permute(0, 2, 3, 1).numpy().reshape(-1)
+            from_tiles(flat, bias.numpy(), target, (height, width, outputs), first)
+        return result.permute(0, 3, 1, 2)
