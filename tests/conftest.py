@@ -10,7 +10,7 @@ if not torch.cuda.is_available():  # Triton reads this when it is first imported
 
 from mmengine.registry import init_default_scope
 
-from mmdet_uncertainty import fit
+from mmdet_uncertainty import calibrate, fit
 from mmdet_uncertainty.cli import main
 from mmdet_uncertainty.datasets.folder import read_labels
 from mmdet_uncertainty.datasets.generated import generate_folder
@@ -90,3 +90,12 @@ def cli(capsys):
         return err if fails else out
 
     return call
+
+
+@pytest.fixture(scope='session')
+def promising_run(run, tmp_path_factory):
+    """``run`` with a promise of recall, made on new images that lie in ``new/`` beside it."""
+    folder = tmp_path_factory.mktemp('promising')
+    generate_folder(folder / 'new', train=0, val=60, seed=5)
+    calibrate(shutil.copytree(run, folder / 'run'), folder / 'new/val.json', recall=0.6)
+    return folder / 'run'

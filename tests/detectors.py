@@ -7,12 +7,15 @@ from pathlib import Path
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from mmdet.registry import MODELS
 from mmdet.structures import DetDataSample
 from mmdet.structures.mask import BitmapMasks
 from mmengine.config import Config
 from mmengine.model import revert_sync_batchnorm
 from mmengine.structures import InstanceData
+
+from mmdet_uncertainty.runs.config import read_config
 
 LOSS, VOTE = "loss_bbox=dict(type='KLLoss')", "nms=dict(type='VarVotingNMS')"
 ROI = f'model = dict(roi_head=dict(bbox_head=dict({LOSS})), test_cfg=dict(rcnn=dict({VOTE})))'
@@ -91,6 +94,10 @@ def _read(base, lines):
 
 
 def config(family, swapped=True, votes=True, **loss_options):
+    if family == 'unitbox':
+        model = read_config('quickstart/unitbox').model
+        model.backbone.init_cfg, model.test_cfg.score_thr = None, 0.01
+        return model
     base, swap = FAMILIES[family]
     model = shrunk(_read(base, swap if swapped else ''))
     head = model.get('roi_head', model).bbox_head
@@ -158,3 +165,34 @@ def predict(model, rescale=True, **options):
 
 def variance_parameters(model):
     return {name: p for name, p in model.named_parameters() if '.variance.' in name}
+
+
+def lively(cfg, *steps):
+    """With varied scores and σ, and a test pipeline, as ``load_detector`` gives it."""
+    cfg.data_preprocessor = dict(
+        type='DetDataPreprocessor',
+        mean=[99] * 3,
+        std=[60] * 3,
+        pad_size_divisor=1 if 'decoder' in cfg else 32,
+    )
+    model = build(cfg)
+    for module in model.modules():  # without real statistics, all scores are alike
+        module.momentum = 1
+    with torch.no_grad():
+        images = F.pad((torch.rand(2, 3, 200, 200) * 255 - 99) / 60, (0, 56, 0, 56))
+        model(images) if 'decoder' not in cfg and 'roi_head' not in cfg else model.extract_feat(
+            images
+        )
+    model.eval()
+    for parameter in variance_parameters(model).values():
+        torch.nn.init.normal_(parameter, std=0.1)
+    steps = [
+        dict(type='LoadImageFromFile'),
+        *(steps or [dict(type='Resize', scale_factor=1.0, keep_ratio=True)]),
+        dict(type='PackDetInputs', meta_keys=['img_shape', 'ori_shape', 'scale_factor']),
+    ]
+    model.cfg, model.categories = (
+        Config(dict(test_dataloader=dict(dataset=dict(pipeline=steps)))),
+        [],
+    )
+    return model

@@ -30,7 +30,7 @@ class AuditResult:
     unmatched: list[Record]
     """Those that no detection of their class came near."""
     tables: dict[str, list[Record]]
-    """The rows of the four CSV files, under ``moved``, ``missing``, ``spurious``, ``wrong_class``."""
+    """Each CSV's rows, under ``moved``, ``missing``, ``spurious`` and ``wrong_class``."""
     seen: int | None
     """How many of the images were judged by a model that trained on them; ``None`` if unknown."""
 

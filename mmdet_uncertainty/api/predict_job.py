@@ -118,7 +118,7 @@ class Job:
                 key = journal.key_of(video_key, frame.number)
                 entry = _Entry(index, key, dict(frame=frame.number, time=frame.time))
                 if redrawable and key in self.done:
-                    yield Frame(None, entry._replace(text=self.done[key], pixels=frame.pixels))
+                    yield Frame(None, entry._replace(text=self.done.get(key), pixels=frame.pixels))
                 else:
                     yield Frame(frame.pixels, entry)
         except InputError as error:
@@ -152,6 +152,6 @@ class Job:
             changed = f'{self.path(index)} changed while `predict` ran. Repeat the command.'
             self.faults.setdefault(index, changed)
         if not is_video(self.path(index)):
-            return iter([self.done[key] if key in self.done else ''])
+            return iter([self.done.get(key)])
         keys = (journal.key_of(key, number) for number in itertools.count())
-        return map(self.done.__getitem__, itertools.takewhile(self.done.__contains__, keys))
+        return map(self.done.get, itertools.takewhile(self.done.__contains__, keys))

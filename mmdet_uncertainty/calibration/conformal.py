@@ -28,7 +28,7 @@ def matches_needed(level: float) -> int:
     """With fewer, even the largest error seen is not a bound at this level."""
     if not 0 < level < 1:
         raise InputError(f'The level is {level}; it must lie between 0 and 1, such as 0.9.')
-    return max(math.ceil(level / (1 - level) - 1e-9), 2)
+    return max(math.ceil(round(level / (1 - level), 6)), 2)
 
 
 def _conformal_quantile(scores: np.ndarray, level: float) -> float:

@@ -82,7 +82,7 @@ class Sample:
 
 
 def images_needed(recall: float) -> int:
-    return math.ceil(recall / (1 - recall) - 1e-9)
+    return math.ceil(round(recall / (1 - recall), 6))
 
 
 def _allowed_loss(recall: float, images: int) -> float:

@@ -64,7 +64,7 @@ class Labels:
 
     @cached_property
     def listed(self) -> np.ndarray:
-        """By class: whether the labels know it. If not, its detections are neither true nor false."""
+        """By class: whether the labels know it. If not, its detections cannot be judged."""
         return np.array([not category.get('unlisted') for category in self.categories], bool)
 
     @property

@@ -87,7 +87,9 @@ def read_frames(path: Path) -> Iterator[VideoFrame]:
     """Raises ``InputError`` where the file is damaged, after the frames before that place."""
     with _opened(path) as container:
         stream, start, number, packets = container.streams.video[0], None, 0, 0
-        if stream.width * stream.height > MAX_PIXELS:
+        if not (codec := stream.codec_context):
+            raise InputError(f'FFmpeg has no decoder for {path}. Convert it to H.264.')
+        if codec.width * codec.height > MAX_PIXELS:
             raise InputError(f'{path} is past the limit of {MAX_PIXELS:,} pixels. Scale it.')
         for packet in container.demux(stream):
             packets += packet.size > 0
@@ -113,15 +115,15 @@ def video_writer(path: Path, comment: str) -> Iterator[Callable[[np.ndarray, flo
     ):
         container.metadata['comment'] = comment
         stream: Any = container.add_stream('libx264', options=dict(preset='superfast', crf='20'))
-        stream.time_base = stream.codec_context.time_base = _TICK
-        last = -1
+        codec, last = stream.codec_context, -1
+        stream.time_base = codec.time_base = _TICK
 
         def write(picture: np.ndarray, time: float) -> None:
             nonlocal last
             odd = len(picture) % 2, picture.shape[1] % 2  # which this encoding cannot hold
             picture = cv2.copyMakeBorder(picture, 0, odd[0], 0, odd[1], cv2.BORDER_REPLICATE)
             if last < 0:
-                stream.height, stream.width = picture.shape[:2]
+                codec.height, codec.width = picture.shape[:2]
             frame = av.VideoFrame.from_ndarray(picture, format='rgb24')  # type: ignore[arg-type]
             frame.pts = last = max(round(time / _TICK), last + 1)
             frame.time_base = _TICK

@@ -47,8 +47,10 @@ def _fold_batch_norms(model: BaseDetector) -> None:
 def _pack_layers(model: BaseDetector, winograd: bool) -> None:
     mlp = getattr(sys.modules.get('timm.layers'), 'Mlp', None)
     for name, layer in model.named_modules():
-        if type(layer) in _CONVS and layer.padding_mode == 'zeros' and layer.padding != 'same':
+        if type(layer) in _CONVS and layer.padding_mode == 'zeros' and type(layer.padding) is tuple:
             layer.forward = cpu_layers.PackedConv(layer, winograd)  # type: ignore[arg-type]
+        elif type(layer) is nn.MaxPool2d and repr(layer) == repr(nn.MaxPool2d(3, 2, 1)):
+            layer.forward = cpu_layers.halving_max_pool  # type: ignore[assignment]
         elif type(layer) is nn.Linear and min(layer.weight.shape) >= 64:
             parent = model.get_submodule(name.rpartition('.')[0])
             gelu = type(parent) is mlp and layer is parent.fc1 and _is_gelu(parent.act)

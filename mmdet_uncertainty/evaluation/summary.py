@@ -32,7 +32,7 @@ _SCORES = dict(
     ),
     ause=(
         'Area under sparsification error ↓',
-        'How much worse it is to drop the edges with the largest σ than those with the largest error.',
+        'What is lost by dropping the edges with the largest σ, and not the worst ones.',
     ),
     edge_coverage=('Edge coverage at {}%', 'The share of single edges within their {}% interval.'),
     edge_width=('Edge width at {}%, px', 'The mean width of that interval.'),

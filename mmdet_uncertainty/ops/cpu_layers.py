@@ -28,6 +28,17 @@ def _dtype() -> torch.dtype:
     return torch.bfloat16 if half else torch.float32
 
 
+def halving_max_pool(x: Tensor) -> Tensor:
+    """``MaxPool2d(3, 2, 1)``. torch's also finds the indices, and takes five times as long."""
+    for _ in range(2):
+        even, odd = x[:, :, 0::2], x[:, :, 1::2]
+        x = even.clone() if even.shape != odd.shape else torch.empty_like(even)
+        torch.maximum(even[:, :, : odd.shape[2]], odd, out=x[:, :, : odd.shape[2]])
+        x[:, :, 1:].clamp_(min=odd[:, :, : x.shape[2] - 1])
+        x = x.transpose(2, 3)
+    return x
+
+
 class PackedLinear:
     """Stands in for ``layer.forward``, and with ``gelu`` for the activation after it."""
 

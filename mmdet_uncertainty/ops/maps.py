@@ -11,6 +11,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
+def shape_of(tensor: Tensor) -> Tensor:
+    """As a tensor, which a trace does not freeze."""
+    return torch._shape_as_tensor(tensor)
+
+
 def pad_to_multiple(images: Tensor, divisor: int, value: float = 0) -> Tensor:
     """Pad ``(..., H, W)`` below and on the right until ``divisor`` divides both sides."""
     down, across = ((divisor - side % divisor) % divisor for side in images.shape[-2:])
@@ -40,7 +45,7 @@ class _WeightedSums(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         total = grad.new_zeros(ctx.shape)
         for rows, weights in zip(*(part.T.contiguous() for part in ctx.saved_tensors)):
-            total.index_add_(0, rows, grad * weights[:, None])
+            total.index_add_(0, rows.long(), grad * weights[:, None])
         return total, None, None
 
 
@@ -56,7 +61,7 @@ class CellTable:
 
     def __init__(self, maps: Sequence[Tensor], strides: Sequence[int]) -> None:
         self._cells = torch.cat([level.flatten(0, 1) for level in maps]).float()
-        sizes = torch.tensor([level.shape[:2] for level in maps], device=self._cells.device)
+        sizes = torch.stack([shape_of(level)[:2] for level in maps]).to(self._cells.device)
         counts = sizes.prod(dim=1, keepdim=True)
         self._heights, self._widths = sizes[:, :1], sizes[:, 1:]
         self._starts = counts.cumsum(0) - counts
@@ -74,16 +79,27 @@ class CellTable:
         columns, across = self._neighbours(xs, self._widths)
         rows, down = self._neighbours(ys, self._heights)
         rows = rows * self._widths + self._starts
-        cells = rows[:, :, None, :, :, None] + columns[:, None, :, :, None]
-        weights = down[:, :, None, :, :, None] * across[:, None, :, :, None]
-        return cells.flatten(3).flatten(0, 2), weights.flatten(3).flatten(0, 2)
+        # Each level's four corners lie along one last axis: a shorter one is not vectorised.
+        rows, down = (torch.stack([part, part], dim=-1).flatten(2) for part in (rows.int(), down))
+        columns, across = (
+            torch.cat([part, part], dim=-1).flatten(2) for part in (columns.int(), across)
+        )
+        cells, weights = rows[:, :, None] + columns[:, None], down[:, :, None] * across[:, None]
+        return cells.flatten(0, 2), weights.flatten(0, 2)
 
     def read(self, *grids: tuple[Tensor, Tensor]) -> list[Tensor]:
         """Each is ``N`` grids of ``(N, X)`` by ``(N, Y)`` pixels, and gives ``(N, Y, X, C)``."""
         cells, weights = zip(*(self._terms(xs, ys) for xs, ys in grids))
-        values = _WeightedSums.apply(self._cells, torch.cat(cells), torch.cat(weights))
-        parts = values.split([len(each) for each in cells])
-        return [part.unflatten(0, (*ys.shape, xs.shape[1])) for part, (xs, ys) in zip(parts, grids)]
+        if torch.jit.is_tracing():  # ONNX would make a loop of `embedding_bag`
+            terms = (zip(c.unbind(1), w.unbind(1)) for c, w in zip(cells, weights))
+            parts = [
+                sum(F.embedding(c.long(), self._cells) * w[:, None] for c, w in t) for t in terms
+            ]
+        else:
+            values = _WeightedSums.apply(self._cells, torch.cat(cells), torch.cat(weights))
+            parts = values.split([len(each) for each in cells])
+        shapes = ((-1, ys.shape[1], xs.shape[1], self._cells.shape[1]) for xs, ys in grids)
+        return [part.view(shape) for part, shape in zip(parts, shapes)]  # type: ignore[union-attr]
 
 
 def read_at(maps: Tensor, stride: int, points: Tensor) -> Tensor:

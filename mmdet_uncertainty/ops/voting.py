@@ -7,6 +7,7 @@ from types import ModuleType
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..errors import InputError
@@ -71,6 +72,15 @@ def _suits_triton(boxes: Tensor) -> bool:
     return usual and _triton_works(boxes.device)
 
 
+def _kernel_for(images: Sequence[Sequence[Tensor]], rule: Rule) -> str:
+    if torch.jit.is_tracing():
+        return 'plain'
+    if images and _suits_triton(images[0][0]):
+        most = max(len(image[0]) for image in images)
+        return 'gpu' if 0 < most * min(most, rule.max_num) <= _MAX_GPU_PAIRS else 'cpu'
+    return 'cpu' if not images or images[0][0].is_cpu or images[0][0].is_cuda else 'plain'
+
+
 def var_voting_nms_batch(
     images: Sequence[Sequence[Tensor]],
     *,
@@ -95,15 +105,11 @@ def var_voting_nms_batch(
         float(iou_threshold),
         min(1 / sigma, 1e30),
         min(1 / sigma_t, 1e30),
-        float(min_score),
+        min_score if torch.jit.is_tracing() else float(min_score),
         MAX_CANDIDATES if max_num is None or max_num < 0 else min(int(max_num), MAX_CANDIDATES),
         bool(weight_by_score),
     )
-    on_gpu = bool(images) and _suits_triton(images[0][0])
-    if on_gpu:
-        most = max(len(image[0]) for image in images)
-        on_gpu = 0 < most * min(most, rule.max_num) <= _MAX_GPU_PAIRS
-    batch = _kernels('gpu' if on_gpu else 'cpu').vote_batch(images, rule)
+    batch = _kernels(_kernel_for(images, rule)).vote_batch(images, rule)
     if vote:
         return batch
     return [p._replace(boxes=image[0][p.keep].to(p.boxes)) for image, p in zip(images, batch)]
@@ -189,9 +195,10 @@ def vote_detections(
         (boxes, scores, stds / edge_sides(boxes), labels * 0 if class_agnostic else labels)
         for boxes, scores, stds, labels in images
     ]
-    floors = [0.0] * len(images)
+    floors: list[Any] = [0.0] * len(images)
     if score_thr is not None:
-        floors = [min(score_thr, float(s.min())) if len(s) else score_thr for _, s, *_ in images]
+        floors = [F.pad(scores, (0, 1), value=score_thr).min() for _, scores, *_ in images]
+        floors = floors if torch.jit.is_tracing() else list(map(float, floors))
         options['min_score'] = min(floors, default=0)
     results = []
     for image, picks, floor in zip(images, var_voting_nms_batch(relative, **options), floors):
@@ -199,6 +206,6 @@ def vote_detections(
             picks = Picks(*(part[picks.scores >= floor] for part in picks))
         stds = image[2][picks.keep]
         if spread_weight and options.get('vote', True):
-            stds = torch.hypot(stds, spread_weight**0.5 * picks.spreads)
+            stds = (stds.square() + spread_weight * picks.spreads.square()).sqrt()
         results.append((picks.boxes, picks.scores, stds, picks.keep))
     return results

@@ -118,24 +118,13 @@ def _vote(  # type: ignore[no-untyped-def]
         )
 
 
-def _faults(boxes: Tensor, scores: Tensor, stds: Tensor, labels: Tensor) -> Tensor:
-    """``(4,)``: whether each input has a bad value, in the order of the fault codes."""
-    sound = (
-        boxes.abs() <= terms.MAX_COORDINATE,
-        scores.abs() <= terms.MAX_COORDINATE,
-        stds >= 0,
-        (labels >= 0) & (labels <= terms.MAX_LABEL),
-    )
-    return ~torch.stack([values.all() for values in sound])
-
-
 @torch.no_grad()
 def vote_batch(images: Sequence[Sequence[Tensor]], rule: terms.Rule) -> list[terms.Picks]:
     """No input value is ever an address, so bad ones can be reported after the kernels have run."""
     device, sizes = images[0][0].device, [len(image[0]) for image in images]
     *reals, labels = (torch.cat(field).to(device).contiguous() for field in zip(*images))
     boxes, scores, stds = (field.float() for field in reals)
-    faults = _faults(boxes, scores, stds, labels.long())
+    faults = terms.faults_of(boxes, scores, stds, labels.long())
     labels = labels.long().masked_fill(scores < rule.min_score, -2)  # these meet no pick
     starts = torch.tensor([0, *itertools.accumulate(sizes)], dtype=torch.int32).to(
         device, non_blocking=True
@@ -160,8 +149,7 @@ def vote_batch(images: Sequence[Sequence[Tensor]], rule: terms.Rule) -> list[ter
             )  # fmt: skip
 
     outcome = torch.cat([faults, counts]).tolist()
-    if any(outcome[:4]):
-        raise terms.fault_error(terms.BAD_BOX + outcome.index(1))
+    terms.raise_first(outcome[:4])
     return [
         terms.Picks(*(part[image, :count] for part in (voted, final, keep, spreads)))
         for image, count in enumerate(outcome[4:])

@@ -1,7 +1,9 @@
-"""What the vote's CPU and GPU kernels share: their settings, limits, faults and result."""
+"""What the vote's kernels share: their settings, limits, faults and result."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from ..errors import InputError
@@ -26,6 +28,22 @@ _FAULTS = {
 
 def fault_error(fault: int) -> InputError:
     return InputError(f'Cannot vote: {_FAULTS[fault]}.')
+
+
+def faults_of(boxes: Tensor, scores: Tensor, stds: Tensor, labels: Tensor) -> Tensor:
+    """``(4,)``: whether each input has a bad value, in the order of the fault codes."""
+    sound = (
+        boxes.abs() <= MAX_COORDINATE,
+        scores.abs() <= MAX_COORDINATE,
+        stds >= 0,
+        (labels >= 0) & (labels <= MAX_LABEL),
+    )
+    return ~torch.stack([values.all() for values in sound])
+
+
+def raise_first(faults: Sequence[int]) -> None:
+    if any(faults):
+        raise fault_error(BAD_BOX + list(faults).index(1))
 
 
 class Rule(NamedTuple):

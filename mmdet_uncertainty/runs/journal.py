@@ -38,7 +38,9 @@ class Journal:
     def __contains__(self, key: bytes) -> bool:
         return key in self._places
 
-    def __getitem__(self, key: bytes) -> str:
+    def get(self, key: bytes) -> str:
+        if key not in self._places:
+            return ''
         start, number = divmod(self._places[key], len(self._files))
         self._files[number].seek(start + 8 + _KEY)
         return self._files[number].readline()[:-1].decode()

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from mmdet_uncertainty import InputError
-from mmdet_uncertainty.calibration import fit_calibration
+from mmdet_uncertainty.calibration import at_level, fit_calibration
 from mmdet_uncertainty.ops.calibration import Calibration
 
 # Format 1, as released. It must open in every later release.
@@ -81,8 +81,46 @@ def test_stored_format():
     assert torch.cat([stds, inner, outer]).round().tolist() == list(expected)
     assert Calibration.from_tensor(calibration.to_tensor()) == calibration
     for content, message in (
-        (FORMAT_1.replace(b': 1,', b': 3,'), 'format 3'),
+        (FORMAT_1.replace(b': 1,', b': 4,'), 'format 4'),
         (FORMAT_1[:-9], 'damaged'),
     ):
         with pytest.raises(InputError, match=message):
             Calibration.from_tensor(torch.tensor(list(content), dtype=torch.uint8))
+
+
+def coverage_of(calibration, errors, stds, sides, labels):
+    boxes, _, inner, outer = applied(calibration, stds, sides, labels)
+    return ((boxes + errors - inner) * (boxes + errors - outer) <= 0).all(axis=1)
+
+
+def test_heavy_tails_are_fitted_and_every_level_holds():
+    rng = np.random.default_rng(0)
+    _, stds, sides, labels, true = edges(12_000, rng)
+    sample = 0.3 * true * rng.standard_t(2.5, true.shape), stds, sides, labels
+    fitted = fit_calibration(*(part[:6000] for part in sample), 3)
+    assert fitted.error_shape[0] == pytest.approx(2.5, abs=0.4)
+    stored = Calibration.from_tensor(fitted.to_tensor())
+    for level, slack in ((0.5, 0.025), (0.99, 0.005)):
+        other = at_level(stored, level)
+        assert other == fit_calibration(*(part[:6000] for part in sample), 3, level)
+        assert coverage_of(other, *sample)[6000:].mean() == pytest.approx(level, abs=slack)
+    with pytest.raises(InputError, match='at least 9999'):
+        at_level(stored, 0.9999)
+
+
+@pytest.mark.parametrize('group', ['medium boxes', 'a rare class'])
+def test_a_group_that_falls_short_is_widened(group):
+    rng = np.random.default_rng(0)
+    sides = rng.choice([20.0, 60, 200], (6000, 1), p=(0.45, 0.1, 0.45)).repeat(4, axis=1)
+    labels = (rng.random(6000) < 0.025).astype(int)
+    worse = sides[:, 0] == 60 if group == 'medium boxes' else labels == 1
+    sample = rng.normal(0, 0.02 * sides * (1 + worse[:, None])), 0.02 * sides, sides, labels
+    covered = coverage_of(fit_calibration(*(part[:3000] for part in sample), 2), *sample)[3000:]
+    assert covered[worse[3000:]].mean() > 0.84  # with one multiple for all, it is near 0.5
+
+
+def test_an_older_format_has_only_its_own_level():
+    old = Calibration.from_tensor(torch.tensor(list(FORMAT_1), dtype=torch.uint8))
+    assert at_level(old, 0.9) == old and not (old.promise or old.chance_weights)
+    with pytest.raises(InputError, match='only the level 0.9'):
+        at_level(old, 0.99)

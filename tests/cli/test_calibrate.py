@@ -10,7 +10,8 @@ from mmdet.apis import inference_detector, init_detector
 from mmengine.config import Config
 from mmengine.runner import Runner
 
-from mmdet_uncertainty import InputError, Predictor, calibrate
+from mmdet_uncertainty import InputError, Predictor, UncertaintyInferencer, calibrate
+from mmdet_uncertainty.datasets.generated import generate_folder
 from mmdet_uncertainty.runs.checkpoints import read_checkpoint
 
 
@@ -124,3 +125,70 @@ def test_a_checkpoint_that_does_not_fit_is_refused(run, image, cli, tmp_path, fa
     assert message in cli('predict', *files, image, '--out', tmp_path, fails=True)
     with pytest.raises(InputError, match=message):
         inference_detector(init_detector(*files, device='cpu'), str(image))
+
+
+def test_a_promise_counts_all_of_the_labels_and_reaches_every_interface(
+    promising_run, cli, tmp_path
+):
+    run, labels = promising_run, promising_run.parent / 'new/val.json'
+    metrics = json.loads((run / 'metrics.json').read_text())
+    promise = metrics['calibration']['promise']
+    with_objects = len({a['image_id'] for a in json.loads(labels.read_text())['annotations']})
+    assert promise['images'] == with_objects and metrics['covers']['recall_level'] == 0.6
+    assert 'lie wholly inside a cover' in (run / 'report.html').read_text()
+    cli('predict', run, labels, '--out', tmp_path)
+    records = json.loads((tmp_path / 'results.json').read_text())
+    assert all(('bbox_cover' in r) == (r['score'] >= promise['score_thr']) for r in records)
+    reached = json.loads(cli('evaluate', labels, tmp_path / 'results.json', '--json'))['covers']
+    assert 0.6 + 0.4 / with_objects <= reached['recall']['value'] + 1e-9 < 0.64
+    image = labels.parent / 'images/val/0001.jpg'
+    found, (x, y, width, height) = next(Predictor.from_run(run)(image)), records[0]['bbox_cover']
+    assert found.cover[0] == pytest.approx([x, y, x + width, y + height], abs=0.01)
+    assert found.recall == 0.6 and np.isnan(found.cover[found.scores < promise['score_thr']]).all()
+    own = UncertaintyInferencer(run)(str(image))['predictions'][0]
+    assert own['probabilities'][0] == pytest.approx(records[0]['probability'], abs=1e-3)
+    assert own['cover_bboxes'][-1] is None
+
+
+@pytest.mark.parametrize('key, value', [('score_thr', 0.99), ('max_per_img', 5)])
+def test_what_would_lose_covers_is_refused(promising_run, image, tmp_path, key, value):
+    with pytest.raises(InputError, match=f'promise of recall needs a {key}'):
+        Predictor.from_files(*changed(promising_run, tmp_path, {f'model.test_cfg.{key}': value}))
+    more = changed(promising_run, tmp_path, {'model.test_cfg.max_per_img': 500})
+    assert next(Predictor.from_files(*more)(image)).recall == 0.6
+
+
+def test_a_promise_out_of_reach_or_without_a_run(promising_run, own_run, cli, tmp_path):
+    labels, before = promising_run.parent / 'new/val.json', (own_run / 'model.pth').read_bytes()
+    assert 'can promise --recall 0.' in cli(
+        'calibrate', own_run, labels, '--recall', 0.98, fails=True
+    )
+    assert (own_run / 'model.pth').read_bytes() == before
+    files = dict(checkpoint=own_run / 'model.pth', out=tmp_path / 'new.pth')
+    split = calibrate(own_run / 'config.py', labels, recall=0.4, **files).calibration
+    assert 38 <= split.promise['images'] <= 40
+    cli('calibrate', promising_run, labels, '--out', tmp_path / 'new.pth')
+    assert 'promise of recall ends' in cli.notes
+
+
+def test_fit_holds_out_images_for_a_promise_and_keeps_a_refused_run(run, generated, cli, tmp_path):
+    fit = ['fit', generated, '--init', run, '--iterations', 2, '--lr', 1e-7, '--no-edge-head']
+    assert 'at least 999' in cli(*fit, '--work-dir', tmp_path / 'a', '--recall', 0.999, fails=True)
+    assert not (tmp_path / 'a').exists()
+    generate_folder(tmp_path / 'data', train=150, val=9, seed=7)
+    fit[1] = tmp_path / 'data'
+    assert 'is whole, but has no promise' in cli(
+        *fit, '--work-dir', tmp_path / 'a', '--recall', 0.96, fails=True
+    )
+    assert next(Predictor.from_run(tmp_path / 'a')(fit[1] / 'images/val')).level == 0.9
+    cli(*fit, '--work-dir', tmp_path / 'b', '--recall', 0.3)
+    metrics = json.loads((tmp_path / 'b/metrics.json').read_text())
+    assert 8 <= metrics['calibration']['promise']['images'] <= 10 < metrics['images']['calibrate']
+
+
+def test_another_level_needs_no_images(run, image, tmp_path):
+    calibrate(run, run / 'labels/calibrate.json', level=0.6, out=tmp_path / 'new.pth')
+    expected = next(Predictor.from_files(run / 'config.py', tmp_path / 'new.pth')(image))
+    found, usual = (next(Predictor.from_run(run, level=level)(image)) for level in (0.6, None))
+    np.testing.assert_allclose(found.outer, expected.outer, atol=0.01)
+    assert found.level == 0.6 and (found.outer[:, 2] < usual.outer[:, 2]).all()

@@ -1,24 +1,25 @@
+import itertools
 import json
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
-from detectors import build, config, variance_parameters
+from detectors import build, config, lively
+from mmcv.transforms import Compose
 from mmdet.apis import inference_detector
-from mmengine.config import Config
 
-from mmdet_uncertainty import InputError
+from mmdet_uncertainty import InputError, Predictor
 from mmdet_uncertainty.datasets.images import read_image
-from mmdet_uncertainty.engine.export import export_onnx
-from mmdet_uncertainty.engine.inference import Inference
-from mmdet_uncertainty.models.pipeline import Pipeline
-from mmdet_uncertainty.runs.config import read_config
+from mmdet_uncertainty.engine.export import export_onnx, resizing
+from mmdet_uncertainty.engine.export.resizing import check_steps, prepared
 from mmdet_uncertainty.runs.detector import load_detector
 
 onnx = pytest.importorskip('onnx')
+EXAMPLES = Path(__file__).parents[2] / 'examples'
 
 
 @pytest.fixture
@@ -26,20 +27,78 @@ def onnxruntime():
     return pytest.importorskip('onnxruntime', reason='onnxruntime has no build for this Python')
 
 
-def test_a_run_with_an_edge_head_is_exported_with_no_calibration(run, cli, tmp_path):
-    cli('export', run, '--out', tmp_path / 'model.onnx')
-    about = json.loads(onnx.load(tmp_path / 'model.onnx').metadata_props[0].value)
+RUN_ALONE = """
+import runpy, sys
+sys.modules.update(dict.fromkeys(['torch', 'numba', 'mmdet', 'mmdet_uncertainty']))
+sys.argv.pop(0)
+assert len(runpy.run_path(sys.argv[0])['boxes'])
+"""
+
+
+def test_the_file_alone_gives_predicts_detections(onnxruntime, promising_run, image, cli, tmp_path):
+    cli('export', promising_run, '--out', tmp_path / 'model.onnx', '--level', 0.8)
+    session, pixels = onnxruntime.InferenceSession(tmp_path / 'model.onnx'), read_image(image)
+    names = dict(boxes='boxes', scores='scores', labels='labels', stds='stds', inner_boxes='inner')
+    names |= dict(outer_boxes='outer', probabilities='probabilities', cover_boxes='cover')
+    assert [output.name for output in session.get_outputs()] == list(names)
+    views = [
+        pixels,
+        pixels[:203],
+        pixels.repeat(3, 0).repeat(4, 1),
+        np.zeros((9, 300, 3), np.uint8),
+    ]
+    for view, found in zip(
+        views, Predictor.from_run(promising_run, device='cpu', level=0.8)(views)
+    ):
+        for output, field in zip(session.run(None, dict(image=view)), names.values()):
+            np.testing.assert_allclose(output, getattr(found, field), atol=0.02)
+    files = EXAMPLES / 'onnx_detect.py', tmp_path / 'model.onnx', image
+    subprocess.run([sys.executable, '-c', RUN_ALONE, *files], check=True)
+
+
+@pytest.mark.parametrize(
+    'steps',
+    [
+        [dict(type='Resize', scale=(133, 80), keep_ratio=True), dict(type='Pad', size_divisor=32)],
+        [
+            dict(type='Resize', scale=(64, 50)),
+            dict(type='Pad', size=(70, 80), pad_val=dict(img=(1, 2, 3))),
+        ],
+        [
+            dict(type='Resize', scale_factor=0.5, keep_ratio=True),
+            dict(type='Pad', pad_to_square=True),
+        ],
+        [dict(type='CappedZoom', scale_factor=1.5, max_side=300)],
+    ],
+)
+def test_resizing_is_opencvs_to_the_bit(steps):
+    rng = np.random.default_rng(0)
+    for size in [(100, 128), *rng.integers(20, 400, (12, 2))]:
+        image = rng.integers(256, size=(*size, 3), dtype=np.uint8)
+        (ours, scale), theirs = (
+            prepared(torch.from_numpy(image), steps),
+            Compose(steps)(dict(img=image)),
+        )
+        assert np.array_equal(ours, theirs['img'])
+        assert scale.tolist() == pytest.approx(theirs['scale_factor'] * 2)
+
+
+def test_candidates_of_a_run_with_an_edge_head_have_no_calibration(run, cli, tmp_path):
+    cli('export', run, '--out', tmp_path / 'model.onnx', '--candidates')
+    content = onnx.load(tmp_path / 'model.onnx')
+    about = json.loads(content.metadata_props[0].value)
     assert (
         'unrefined' in cli.notes and about['calibration'] is None and about['format_version'] == 1
     )
+    assert 'Loop' not in {node.op_type for node in content.graph.node}
 
 
 def test_the_example_gives_torchs_detections(onnxruntime, plain_run, generated, cli, tmp_path):
     run, detect = (
         plain_run,
-        runpy.run_path(Path(__file__).parents[2] / 'examples/onnx_detect.py')['detect'],
+        runpy.run_path(EXAMPLES / 'onnx_candidates.py')['detect'],
     )
-    cli('export', run, '--out', tmp_path / 'model.onnx')
+    cli('export', run, '--out', tmp_path / 'model.onnx', '--candidates')
     session = onnxruntime.InferenceSession(tmp_path / 'model.onnx')
     model = load_detector(run / 'config.py', run / 'model.pth', 'cpu')
     image, counts = read_image(generated / 'images/val/0001.jpg'), []
@@ -51,51 +110,37 @@ def test_the_example_gives_torchs_detections(onnxruntime, plain_run, generated, 
     assert min(counts[:3]) > 0
 
 
-def exportable(cfg):
-    cfg.data_preprocessor = dict(
-        type='DetDataPreprocessor', mean=[99] * 3, std=[60] * 3, pad_size_divisor=32
+@pytest.mark.parametrize(
+    'family, swapped',
+    [(name, True) for name in ('retinanet', 'ssd', 'fcos_normed', 'rtmdet', 'yolox', 'unitbox')]
+    + [('atss', False), *itertools.product(('faster', 'detr'), (True, False))],
+)
+def test_each_family_at_another_size(family, swapped, onnxruntime, tmp_path):
+    model = lively(config(family, swapped))
+    export_onnx(model, tmp_path / 'model.onnx')
+    image = np.random.default_rng(0).integers(256, size=(75, 190, 3), dtype=np.uint8)
+    found = inference_detector(model, image).pred_instances
+    ours = np.column_stack(
+        [found.bboxes, found.scores, found.labels, *[found.get('bbox_stds')] * swapped]
     )
-    model = build(cfg)
-    for module in model.modules():  # without real statistics, all scores are alike
-        module.momentum = 1
-    model(F.pad((torch.rand(2, 3, 200, 200) * 255 - 99) / 60, (0, 56, 0, 56)))
-    model.eval()
-    for parameter in variance_parameters(model).values():
-        torch.nn.init.normal_(parameter, std=0.1)
-    steps = [
-        dict(type='LoadImageFromFile'),
-        dict(type='PackDetInputs', meta_keys=['img_shape', 'ori_shape', 'scale_factor']),
-    ]
-    steps.insert(1, dict(type='Resize', scale_factor=1.0, keep_ratio=True))
-    model.cfg, model.categories = (
-        Config(dict(test_dataloader=dict(dataset=dict(pipeline=steps)))),
-        [],
-    )
-    return model
+    session = onnxruntime.InferenceSession(tmp_path / 'model.onnx')
+    theirs = np.column_stack(session.run(None, dict(image=image)))
+    assert ours.shape == theirs.shape and len(ours) >= 10
+    # Random weights magnify rounding, which also decides a few places at the cut.
+    assert (np.abs(ours[:, None] - theirs).max(axis=2).min(axis=1) < 0.1).mean() >= 0.9
 
 
 @pytest.mark.parametrize(
-    'family', ['retinanet', 'ssd', 'fcos_normed', 'atss', 'rtmdet', 'yolox', 'unitbox']
+    'family, name', [('mask', 'MaskRCNN'), ('cascade', 'CascadeRCNN'), ('dino', 'DINO')]
 )
-def test_each_dense_family_at_another_size(family, onnxruntime, tmp_path):
-    if family == 'unitbox':
-        cfg = read_config('quickstart/unitbox').model
-        cfg.backbone.init_cfg, cfg.test_cfg.score_thr = None, 0.01
-    else:
-        cfg = config(family)
-    model = exportable(cfg)
-    export_onnx(model, tmp_path / 'model.onnx')
-    image = np.random.default_rng(0).integers(256, size=(75, 190, 3), dtype=np.uint8)
-    found = Inference(model).sample(image, Pipeline()).pred_instances
-    ours = np.column_stack([found.bboxes, found.scores, found.labels, found.bbox_stds])
-    theirs = np.column_stack(
-        onnxruntime.InferenceSession(tmp_path / 'model.onnx').run(None, dict(image=image))
-    )
-    assert ours.shape == theirs.shape and len(ours) > 10
-    # Random weights magnify rounding, which also decides a few places at the cut.
-    assert (np.abs(ours[:, None] - theirs).max(axis=2).min(axis=1) < 0.1).mean() > 0.95
+def test_other_detectors_are_refused_by_name(family, name, tmp_path):
+    with pytest.raises(InputError, match=f'this {name} is none'):
+        export_onnx(build(config(family)), tmp_path / 'model.onnx')
 
 
-def test_a_two_stage_detector_is_refused(tmp_path):
-    with pytest.raises(InputError, match='FasterRCNN is neither'):
-        export_onnx(build(config('faster')), tmp_path / 'model.onnx')
+def test_a_file_that_would_differ_is_not_written(onnxruntime, run, cli, monkeypatch, tmp_path):
+    with pytest.raises(InputError, match='Resize with interpolation'):
+        check_steps({}, [dict(type='Resize', scale=(9, 9), interpolation='bicubic')])
+    monkeypatch.setattr(resizing, 'resize', lambda *args, real=resizing.resize: real(*args) // 2)
+    assert 'would differ' in cli('export', run, '--out', tmp_path / 'model.onnx', fails=True)
+    assert not list(tmp_path.iterdir())

@@ -13,8 +13,9 @@ from mmdet_uncertainty.evaluation.audit import audit_labels
 from mmdet_uncertainty.evaluation.average_precision import AveragePrecision
 from mmdet_uncertainty.evaluation.controls import size_only_stds
 from mmdet_uncertainty.evaluation.matching import pair_up
-from mmdet_uncertainty.evaluation.scores import gaussian_crps, gaussian_nll
+from mmdet_uncertainty.evaluation.shapes import Gaussian, StudentT
 from mmdet_uncertainty.evaluation.summary import summarise
+from mmdet_uncertainty.evaluation.verdict import judge
 
 
 def scene(seed, images=30, copies=2, noise=0.05, crowds=0.1):
@@ -79,8 +80,8 @@ def test_an_image_weight_of_zero_removes_the_image():
 
 def test_worked_scores():
     errors, stds = np.array([0.5, 1, -1]), np.array([0.1, 0.5, 1])
-    assert gaussian_nll(errors, stds).mean() == pytest.approx(4.9203611)
-    assert gaussian_crps(errors, stds).mean() == pytest.approx(0.5908061)
+    assert Gaussian().nll(errors, stds).mean() == pytest.approx(4.9203611)
+    assert Gaussian().crps(errors, stds).mean() == pytest.approx(0.5908061)
 
 
 def test_scores_agree_with_independent_libraries():
@@ -139,10 +140,51 @@ def test_no_results_and_no_labels():
     assert summarise(unlabelled, detections(unlabelled, results))['AP'] is None
 
 
-def test_audit_puts_a_moved_label_first():
+def test_heavy_tailed_scores_agree_with_scoringrules():
+    scoringrules = pytest.importorskip('scoringrules')
+    errors, stds = np.array([0.5, -7, 0]), np.array([0.1, 0.5, 2])
+    peer, shape = (errors, 2.5, 0, 0.6 * stds), StudentT(2.5, 0.6)
+    np.testing.assert_allclose(shape.crps(errors, stds), scoringrules.crps_t(*peer))
+    np.testing.assert_allclose(shape.nll(errors, stds), scoringrules.logs_t(*peer))
+    assert shape.half_width(0.9) == pytest.approx(stats.t.interval(0.9, 2.5, scale=0.6)[1])
+
+
+def test_the_verdict_names_the_class_whose_bars_fall_short():
+    labels, results = scene(0, images=200, copies=1, noise=0.02, crowds=0)
+
+    def verdict(narrow):
+        for record in results:
+            margin = np.array(record['bbox_std']) * (
+                1.2 if record['category_id'] in narrow else 2.3
+            )
+            x, y, width, height = record['bbox']
+            for key, m in (('bbox_outer', margin), ('bbox_inner', -margin)):
+                record[key] = [x - m[0], y - m[1], width + m[0] + m[2], height + m[1] + m[3]]
+            record['coverage_level'] = 0.9
+        return judge(summarise(labels, detections(labels, results)))
+
+    good, bad = verdict(()), verdict((5,))
+    assert good.findings[1].good and 'No class or size fell short' in good.findings[1].text
+    assert bad.findings[1].good is False and 'fell short for 5 (' in bad.findings[1].text
+    assert ', 0 (' not in bad.findings[1].text and 'calibrate' in bad.advice[0]
+
+
+def test_audit_puts_each_fault_first_in_its_own_list():
     labels, results = scene(0, copies=1, noise=0.01, crowds=0)
-    labels.annotations[7]['bbox'][2] *= 2.4  # past an IoU of 0.5
-    labels.annotations[9]['bbox'][0] += 2000
-    audit = audit_labels(labels, detections(labels, results))
-    assert audit.pairs.annotation_of[0] == 7 and audit.distances[0].argmax() == 2
-    assert audit.unmatched.tolist() == [9]
+    boxes = labels.annotations
+    boxes[7]['bbox'][2] *= 1.3
+    boxes[8]['bbox'][2] *= 2.4  # past an IoU of 0.5
+    boxes[12]['category_id'] = 5 - boxes[12]['category_id']
+    boxes[20]['iscrowd'] = 1
+    boxes.append(boxes[9] | dict(bbox=[2000, 0, 50, 50]))
+    del boxes[30]
+    found = detections(labels, results)
+    audit = audit_labels(labels, found)
+    moved, missing, spurious, wrong = audit.findings.values()
+    assert set(moved.annotation_of[:2]) == {7, 8} and moved.doubts[2] < 0.2
+    assert audit.distances(labels, 7, 7).argmax() == 2 and len(moved.doubts) == len(boxes) - 1
+    assert missing.detection_of[0] == 30 and 20 not in missing.detection_of
+    assert spurious.annotation_of[0] == len(boxes) - 1
+    assert (wrong.annotation_of[0], wrong.detection_of[0]) == (12, 12) and wrong.doubts[0] > 0.9
+    nothing = audit_labels(labels, detections(labels, [])).findings
+    assert (nothing['moved'].detection_of == -1).all() and not len(nothing['missing'].doubts)

@@ -1,4 +1,4 @@
-"""The Triton kernels: on a GPU if there is one, and otherwise in Triton's interpreter."""
+"""The Triton kernels and the plain-torch vote, on a GPU if there is one."""
 
 import math
 import os
@@ -12,13 +12,16 @@ from oracles import candidates, slow_spreads, slow_vote
 from mmdet_uncertainty import InputError
 from mmdet_uncertainty.ops import var_voting_nms, var_voting_nms_batch, voting
 
-pytest.importorskip('triton', minversion='3')
 DEVICE = 'cuda' if torch.cuda.is_available() else 'cpu'
 
 
-@pytest.fixture
-def on_gpu(monkeypatch):
-    monkeypatch.setattr(voting, '_suits_triton', lambda boxes: True)
+@pytest.fixture(params=['gpu', 'plain'])
+def on_gpu(request, monkeypatch):
+    if request.param == 'gpu':
+        pytest.importorskip('triton', minversion='3')
+        monkeypatch.setattr(voting, '_suits_triton', lambda boxes: True)
+    else:
+        monkeypatch.setattr(voting, '_kernel_for', lambda images, rule: 'plain')
     return lambda tensors: [tensor.to(DEVICE) for tensor in tensors]
 
 

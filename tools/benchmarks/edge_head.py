@@ -3,7 +3,6 @@
 It runs the steps of `fit`, but keeps each detector's maps on disk for all seeds to share.
 """
 
-import copy
 import dataclasses
 import functools
 import json

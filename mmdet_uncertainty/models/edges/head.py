@@ -51,7 +51,7 @@ class _Projection(nn.Linear):
         weight = self.weight * gains  # on the weights, which are far fewer than the cells
         bias = self.bias - (weight * mean).sum(1)
         cells = F.linear(level.flatten(1).T, weight.to(level.dtype), bias.to(level.dtype))
-        return cells.unflatten(0, level.shape[1:])
+        return cells.view(level.shape[1], level.shape[2], -1)
 
 
 class EdgeHead(nn.Module):
@@ -77,9 +77,9 @@ class EdgeHead(nn.Module):
         self.turns = nn.Parameter(torch.eye(channels).repeat(4, 1, 1))
         self.whose = nn.Linear(channels, channels)
         self.strip = nn.Sequential(
-            nn.Conv2d(2 * channels, channels, (1, 3), padding='same'),
+            nn.Conv2d(2 * channels, channels, (1, 3), padding=(0, 1)),
             nn.ReLU(),
-            nn.Conv2d(channels, channels, 3, padding='same'),
+            nn.Conv2d(channels, channels, 3, padding=1),
             nn.ReLU(),
         )
         self.profile = nn.Conv1d(2 * channels, channels, 3, padding=1)
@@ -113,8 +113,9 @@ class EdgeHead(nn.Module):
             (along[:, 0], across[:, 1::2].flatten(1)),
             (grid[:, 0], grid[:, 1]),
         )
-        upright = upright.unflatten(2, (2, _ACROSS)).transpose(1, 2)
-        level = level.unflatten(1, (2, _ACROSS)).transpose(2, 3)
+        channels = self.whose.in_features
+        upright = upright.view(-1, _ALONG, 2, _ACROSS, channels).transpose(1, 2)
+        level = level.view(-1, 2, _ACROSS, _ALONG, channels).transpose(2, 3)
         strips = torch.stack([upright, level], dim=2).flatten(1, 2)
         # Times what is inside the box, a neighbour's outline differs from the object's own.
         whose = self.whose(inside.mean(dim=(1, 2)))
@@ -126,7 +127,7 @@ class EdgeHead(nn.Module):
         """``(N, 4, BINS)`` log-likelihoods."""
         x = self.strip(self._strips(table, boxes).flatten(0, 1).permute(0, 3, 1, 2))
         x = F.relu(self.profile(torch.cat([x.max(2).values, x.mean(2)], dim=1)))
-        x = x + self.between_edges(x.mean(2).view(len(boxes), -1)).view(len(x), -1, 1)
+        x = x + self.between_edges(x.mean(2).view(-1, 4 * x.shape[1])).view(-1, x.shape[1], 1)
         # Linear upsampling as a product, since `interpolate` has no deterministic gradient on CUDA.
         points = torch.eye(_ACROSS, device=x.device)[None]
         upsample = F.interpolate(points, offsets.BINS, mode='linear', align_corners=True)[0]
@@ -144,7 +145,7 @@ class EdgeHead(nn.Module):
         logs, borders = sides.log() - 4, borders.clamp(0, offsets.REACH)
         clipped = 2 * torch.exp(-borders / 0.02)
         inputs = torch.stack([logs, logs.flip(1), scores, 5 * borders, clipped, voted], dim=-1)
-        edges = torch.eye(4, device=boxes.device).expand(len(boxes), 4, 4)
+        edges = torch.eye(4, device=boxes.device).expand(boxes.shape[0], 4, 4)
         return self.prior(torch.cat([inputs, edges], dim=-1)).float()
 
     @staticmethod
@@ -155,11 +156,12 @@ class EdgeHead(nn.Module):
     def log_odds(self, detections: InstanceData, view: View) -> Tensor:
         """``(N, 4, BINS)``: where each edge lies. See ``ops.offsets``."""
         boxes = _boxes_of(detections) * view.scale + view.origin
-        evidence = boxes.new_zeros(len(boxes), 4, offsets.BINS)
+        evidence = boxes.new_zeros(boxes.shape[0], 4, offsets.BINS)
         if len(looked_at := (detections.scores >= self.score_thr).nonzero()[:, 0]):
             table = self._table(view)
-            for rows in looked_at.split(_CHUNK):
-                evidence[rows] = self._evidence(table, boxes[rows]).float()
+            for rows in [looked_at] if torch.jit.is_tracing() else looked_at.split(_CHUNK):
+                seen = self._evidence(table, boxes[rows]).float()
+                evidence = evidence.scatter(0, rows[:, None, None].expand_as(seen), seen)
         return self._posterior(self._priors(detections, view), evidence)
 
     def forward(self, detections: InstanceData, view: View) -> InstanceData:

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from ...config_tree import Node
 from ...ops import edge_sides
+from ...ops.boxes import clip_to_image
 from . import taps
 from .branch import VarianceBranch, box_evidence
 from .head import Outputs, VarianceHead, match_to_labels, split_loss_arguments, std_per_side
@@ -30,7 +31,7 @@ class DETRVariance(VarianceHead):
         taps.notes(self)['features'] = [(self, hidden_states[-1])]
         return outputs
 
-    def _detections(
+    def detections(
         self, scores: Tensor, boxes: Tensor, metas: list[Node]
     ) -> list[tuple[InstanceData, Tensor]]:
         """Each image's stock detections in the network's pixels, with their ``log σ²``."""
@@ -40,6 +41,7 @@ class DETRVariance(VarianceHead):
             watched = watcher.watch([boxes[-1, image].detach().float()])[0]
             top = self._predict_by_feat_single(scores[-1, image].detach(), watched, meta, False)  # type: ignore[operator]
             rows = watcher.take()[0]
+            top.bboxes = clip_to_image(top.bboxes, meta['img_shape'])  # again, for a trace
             centres = ((top.bboxes[:, :2] + top.bboxes[:, 2:]) / 2).repeat(1, 2)
             evidence = box_evidence(top.bboxes, centres, top.scores, meta)
             batch.append((top, self.variance(queries[image, rows], evidence, 0 * rows)))
@@ -51,7 +53,7 @@ class DETRVariance(VarianceHead):
     ) -> list[InstanceData]:
         results = super().predict_by_feat(scores, boxes, batch_img_metas, rescale)  # type: ignore[misc]
         if self.has_stds(voting=False):
-            for top, (_, log_var) in zip(results, self._detections(scores, boxes, batch_img_metas)):
+            for top, (_, log_var) in zip(results, self.detections(scores, boxes, batch_img_metas)):
                 top.bbox_stds = std_per_side(log_var) * edge_sides(top.bboxes)
         return results
 
@@ -62,7 +64,7 @@ class DETRVariance(VarianceHead):
         (scores, boxes, *_), truths, metas, rest = split_loss_arguments(args)
         # DINO puts its denoising queries first; they exist only in training.
         first = rest[0]['num_denoising_queries'] if rest and isinstance(rest[0], dict) else 0
-        batch = self._detections(scores[:, :, first:], boxes[:, :, first:], metas)
+        batch = self.detections(scores[:, :, first:], boxes[:, :, first:], metas)
         for best_only in (False, True):  # the second round is for the first steps of a training
             parts = []
             for (top, log_var), truth in zip(batch, truths):

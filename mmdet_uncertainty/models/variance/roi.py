@@ -54,7 +54,7 @@ class RoIVariance(VarianceHead):
         """``(R, 4)`` or ``(R, 4 * classes)`` to the ``(N, 4)`` of the given rows and labels."""
         if self.reg_class_agnostic:
             return per_class[rows]
-        return per_class.unflatten(1, (self.num_classes, 4))[rows, labels]
+        return per_class.view(-1, self.num_classes, 4)[rows, labels]
 
     @torch.compiler.disable
     def loss(
@@ -116,9 +116,9 @@ class RoIVariance(VarianceHead):
         features = self.take_features()[0][1].split([len(per_image) for per_image in rois])
         threshold = getattr(pipeline.suppression, 'candidate_thr', rcnn_test_cfg.score_thr)
         images = zip(decoded, rois, features, batch_img_metas)
-        return pipeline.select([self._candidates(*image, threshold, rescale) for image in images])
+        return pipeline.select([self.candidates(*image, threshold, rescale) for image in images])
 
-    def _candidates(
+    def candidates(
         self,
         decoded: InstanceData,
         rois: Tensor,
