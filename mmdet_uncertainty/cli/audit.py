@@ -20,11 +20,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from ..api.auditing import audit
     from ..progress import say
-    from ..visualization.audit_page import TABLES, WORTH_A_LOOK
+    from ..visualization.audit_page import TABLES, worth_a_look
 
     options, rest = model_options(args, at_least=1)
     result = audit(labels=exactly(1, rest, 'labels')[0], **options)
     for kind, rows in result.tables.items():
-        count = sum(row['doubt'] >= WORTH_A_LOOK for row in rows)
+        count = worth_a_look(kind, rows)
         say(f'{kind.replace("_", " ").capitalize()}: {count} worth a look, in {TABLES[kind]}.')
     say(f'Wrote these and audit.html to {result.out}.')

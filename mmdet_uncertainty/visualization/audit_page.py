@@ -18,14 +18,13 @@ from .pages import crop_url, write_page
 TABLES = dict(
     moved='audit.csv', missing='missing.csv', spurious='spurious.csv', wrong_class='wrong_class.csv'
 )
-WORTH_A_LOOK = 0.2
 _COLUMNS = ['annotation_id', 'image_id', 'file_name', 'class', 'label_x', 'label_y', 'label_w']
 _COLUMNS += ['label_h', 'sigmas', 'edge', 'score', *(f'suggested_{part}' for part in 'xywh')]
 _COLUMNS += ['suggested_class', 'doubt']
 _CAPTIONS = dict(
     moved='{class}: the {edge} edge is {sigmas:.1f} σ away',
     missing='{suggested_class} with no label',
-    spurious='{class} where the model sees nothing',
+    spurious='{class} with no detection of its own',
     wrong_class='{class}, or rather {suggested_class}',
 )
 
@@ -56,6 +55,11 @@ def rows_of(labels: Labels, audit: Audit, kind: str) -> list[Record]:
     return rows
 
 
+def worth_a_look(kind: str, rows: list[Record]) -> int:
+    """False detections are far more common than faulty labels, so they need more doubt."""
+    return sum(row['doubt'] >= (0.5 if kind == 'missing' else 0.2) for row in rows)
+
+
 def _cards(labels: Labels, audit: Audit, kind: str, rows: list[Record]) -> list[Record]:
     found, findings, cards = audit.results, audit.findings[kind], []
     read = functools.lru_cache(4)(read_image)
@@ -83,7 +87,7 @@ def write_audit(
         cells = ([_as_text(row.get(column, '')) for column in _COLUMNS] for row in rows)
         csv.writer(text).writerows([_COLUMNS, *cells])
         write_text(folder / TABLES[kind], text.getvalue())
-        count = sum(row['doubt'] >= WORTH_A_LOOK for row in rows)
+        count = worth_a_look(kind, rows)
         cards = _cards(labels, audit, kind, rows[: min(top, count)])
         lists[kind] = dict(count=count, cards=cards, file=TABLES[kind])
     counts = dict(labels=int((~labels.crowd).sum()), images=len(labels.images))

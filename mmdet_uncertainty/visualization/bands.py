@@ -26,6 +26,7 @@ _COLOURS = (
 )  # fmt: skip
 _BAND_OPACITY, _MASK_OPACITY = 0.22, 0.27
 _MAX_SHADED = 0.3  # of the picture; bands that would tint more are left to their whiskers
+_TINY = 24  # pixels; whiskers would hide such a box's object, so it has only its band
 _MAX_NAMED = 25  # with more boxes, their colours say the class
 
 
@@ -90,13 +91,16 @@ def draw_boxes(
     if band is not None:
         inner, outer = map(_rings, band)
         area = sum(map(cv2.contourArea, outer)) - sum(map(cv2.contourArea, inner))
-        if always_shaded or area < _MAX_SHADED * picture[..., 0].size:
+        roomy = always_shaded or area < _MAX_SHADED * picture[..., 0].size
+        tiny = (boxes[:, 2:] - boxes[:, :2]).max(axis=1) < _TINY
+        if roomy or tiny.any():
             shaded = picture.copy()
-            for *both, colour in zip(inner, outer, colours):
-                cv2.fillPoly(shaded, both, colour)
+            for row in np.flatnonzero(tiny | roomy):
+                cv2.fillPoly(shaded, [inner[row], outer[row]], colours[row])
             cv2.addWeighted(picture, 1 - _BAND_OPACITY, shaded, _BAND_OPACITY, 0, picture)
-        for lines, colour in zip(_whiskers(boxes, band, 2.5 * width), colours):
-            cv2.polylines(picture, list(lines), False, colour, (width + 1) // 2)
+        whiskers = _whiskers(boxes, band, 2.5 * width)
+        for row in np.flatnonzero(~tiny):
+            cv2.polylines(picture, list(whiskers[row]), False, colours[row], (width + 1) // 2)
     for ring, colour in zip(rings, colours):
         cv2.polylines(picture, [ring], True, colour, width)
 

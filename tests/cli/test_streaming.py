@@ -103,7 +103,7 @@ def write_clip(path, frames, times, turns=0):
         stream.time_base = codec.time_base = Fraction(1, 1000)
         for pixels, time in zip(frames, times):
             frame = av.VideoFrame.from_ndarray(np.rot90(pixels, turns).copy(), format='bgr24')
-            frame.pts, frame.time_base = round(1000 * time), stream.time_base
+            frame.pts, frame.time_base = round(1000 * time), codec.time_base
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
     content, (cos, sin) = bytearray(path.read_bytes()), [(1, 0), (0, 1), (-1, 0), (0, -1)][turns]

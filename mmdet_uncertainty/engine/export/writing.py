@@ -47,13 +47,13 @@ def _runner(content: bytes) -> Callable[[np.ndarray], Sequence[np.ndarray]]:
 
 def _agree(ours: Sequence[np.ndarray | Tensor], theirs: Sequence[np.ndarray], share: float) -> bool:
     """Whether ``share`` of either's rows are among the other's. Of equal scores, any may win."""
-    # Rounding grows with a box, which noise can make huge.
-    tables = [np.nan_to_num(np.column_stack(fields)) for fields in (ours, theirs)]
-    a, b = (torch.from_numpy(table / 500).asinh() for table in tables)
+    # In half pixels, or hundredths of a score. Rounding grows with a box, which noise makes huge.
+    columns = ([f * (1 if f.ndim > 1 else 50) for f in fields] for fields in (ours, theirs))
+    a, b = (torch.from_numpy(np.nan_to_num(np.column_stack(c)) / 500).asinh() for c in columns)
     strays = 0
     for rows, among in ((a, b), (b, a)):
         step = len(rows) // 200 + 1
-        near = (torch.cdist(rows[::step], among, p=np.inf) <= 2e-4).any(dim=1)
+        near = (torch.cdist(rows[::step], among, p=np.inf) <= 1e-3).any(dim=1)
         strays += step * int((~near).sum())
     return strays <= (1 - share) * (len(a) + len(b))
 
