@@ -4,6 +4,7 @@ Importing the package loads torch and MMDetection, which takes seconds. Commands
 run none of the user's code either, so they load their own few modules without that step.
 """
 
+import atexit
 import ctypes
 import gc
 import platform
@@ -31,4 +32,5 @@ def main() -> int:
 
     gc.freeze()
     gc.enable()
+    atexit.register(gc.unfreeze)  # or Triton reports leaks
     return main()
