@@ -134,7 +134,7 @@ def _data_of(request: Request, cfg: Config, start: Checkpoint | None) -> tuple[R
     # A run of ours says which images it left out. Any other checkpoint may have seen them all.
     spare = len(without(train, seen).images) if start and start.marks('trained_on') else 0
     train_is_seen = bool(request.retrofit) and spare < min(0.1 * len(train.images), 1000)
-    held = request.holdout and open_holdout(request.holdout, request.images)
+    held = open_holdout(request.holdout, request.images) if request.holdout else None
     data = split_data(train, val, held, categories, seen, train_is_seen, request.recall)
     if request.recall:
         check_images(request.recall, round(PROMISE_SHARE * len(data.calibrate.images)))

@@ -29,7 +29,7 @@ from .inputs import Inputs
 class _Entry(NamedTuple):
     """What belongs to a frame besides its pixels."""
 
-    index: int
+    file: int
     key: bytes
     when: Record
     """``frame`` and ``time``, in a video."""
@@ -91,7 +91,7 @@ class Job:
                 least = MIN_SCORE if self.score_thr is None else self.score_thr
                 pictures.append(draw_confidence(rgb, frame.sample, least))
             if not entry.when:
-                save_picture(pictures.pop(), folder / self.inputs.picture(entry.index))
+                save_picture(pictures.pop(), folder / self.inputs.picture(entry.file))
         return frame, text, pictures
 
     def _run(
@@ -99,7 +99,7 @@ class Job:
     ) -> Iterator[tuple[_Entry, list[np.ndarray]]]:
         for frame, text, pictures in overlapped(self._finish, self.inference.stream(frames), 2):
             if frame.fault:
-                self.faults[frame.about.index] = str(frame.fault)
+                self.faults[frame.about.file] = str(frame.fault)
             elif frame.sample is not None:
                 self.done[frame.about.key] = text
             advance('')

@@ -48,7 +48,7 @@ def run(args: argparse.Namespace) -> None:
         say(str(result.edge_head))
     if 'uncertainty' in result.metrics:
         say(describe_matches(result.metrics['uncertainty']))
-    say_promise(result.calibration and result.calibration.promise)
+    say_promise(result.calibration.promise if result.calibration else None)
     soft, plain = (rows.get(name, {}).get('AP') for name in ('soft-NMS', 'NMS'))
     if soft and plain and not list(rows)[-1].startswith('soft'):
         say(f'The detector keeps its own NMS. --soft-nms would change AP by {soft - plain:+.1f}.')

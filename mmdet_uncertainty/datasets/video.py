@@ -72,7 +72,7 @@ def comment_of(path: Path) -> str | None:
     return None
 
 
-def _as_displayed(frame: Any, aspect: Fraction) -> np.ndarray:
+def _as_displayed(frame: Any, aspect: Fraction | int) -> np.ndarray:
     """With square pixels, and turned or mirrored as its display matrix says."""
     pixels = frame.to_ndarray(format='bgr24', width=round(frame.width * aspect))
     if (matrix := frame.side_data.get('DISPLAYMATRIX')) is not None:

@@ -44,7 +44,7 @@ class Suppression(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, live: Tensor, table: Tensor, floor: Tensor, rule: terms.Rule) -> Any:
-        picks = []
+        picks: list[Any] = []
         while len(picks) < max(rule.max_num, 1):
             goes_on, live, *pick = pick_one(live, table, floor, rule)
             picks.append(pick)

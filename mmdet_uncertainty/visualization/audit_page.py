@@ -65,7 +65,7 @@ def _cards(labels: Labels, audit: Audit, kind: str, rows: list[Record]) -> list[
     read = functools.lru_cache(4)(read_image)
     for cells, label, row in zip(rows, findings.annotation_of, findings.detection_of):
         image = labels.image_of[label] if label >= 0 else found.image_of[row]
-        views = [(labels.boxes[label], LABEL_COLOUR, None)] if label >= 0 else []
+        views: list[tuple] = [(labels.boxes[label], LABEL_COLOUR, None)] if label >= 0 else []
         views += [(found.boxes[row], PREDICTION_COLOUR, band_of(found, row))] if row >= 0 else []
         boxes = np.array([view[0] for view in views])
         around = np.append(boxes[:, :2].min(axis=0), boxes[:, 2:].max(axis=0))

@@ -95,11 +95,11 @@ def draw_boxes(
         tiny = (boxes[:, 2:] - boxes[:, :2]).max(axis=1) < _TINY
         if roomy or tiny.any():
             shaded = picture.copy()
-            for row in np.flatnonzero(tiny | roomy):
+            for row in np.flatnonzero(tiny | roomy).tolist():
                 cv2.fillPoly(shaded, [inner[row], outer[row]], colours[row])
             cv2.addWeighted(picture, 1 - _BAND_OPACITY, shaded, _BAND_OPACITY, 0, picture)
         whiskers = _whiskers(boxes, band, 2.5 * width)
-        for row in np.flatnonzero(~tiny):
+        for row in np.flatnonzero(~tiny).tolist():
             cv2.polylines(picture, list(whiskers[row]), False, colours[row], (width + 1) // 2)
     for ring, colour in zip(rings, colours):
         cv2.polylines(picture, [ring], True, colour, width)

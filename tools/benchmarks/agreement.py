@@ -1,4 +1,4 @@
-"""On val: `predict`, `predict --fast` and the ONNX file, each against MMDetection's `inference_detector`.
+"""On val: `predict`, `predict --fast` and the ONNX file, each against `inference_detector`.
 
 The file runs in another Python, which needs only onnxruntime and OpenCV and must not have torch.
 """
@@ -57,10 +57,11 @@ def from_mmdetection(run: Path, val: Labels) -> Results:
 
 def gaps(ours: Results, theirs: Results) -> np.ndarray:
     """For each of their boxes, in pixels: the worst edge of our nearest box of its class."""
-    return np.array([
-        np.abs(ours.boxes[(ours.image_of == image) & (ours.category_of == kind)] - box).max(axis=1).min(initial=np.inf)
-        for image, kind, box in zip(theirs.image_of, theirs.category_of, theirs.boxes)
-    ])  # fmt: skip
+    nearest = []
+    for image, kind, box in zip(theirs.image_of, theirs.category_of, theirs.boxes):
+        alike = ours.boxes[(ours.image_of == image) & (ours.category_of == kind)]
+        nearest.append(np.abs(alike - box).max(axis=1).min(initial=np.inf))
+    return np.array(nearest)
 
 
 def main() -> None:
@@ -82,9 +83,12 @@ def main() -> None:
         for way, results in ways.items():
             summary, apart = summarise(scored, results), gaps(results, theirs)
             figures[f'{title}, {len(val.images)} images: {way}'] = dict(
-                AP=summary['AP'], coverage=summary['uncertainty']['model']['box_coverage']['value'],
-                boxes=len(apart), past_001=int((apart > 0.01).sum()), past_05=int((apart > 0.5).sum()),
-            )  # fmt: skip
+                AP=summary['AP'],
+                coverage=summary['uncertainty']['model']['box_coverage']['value'],
+                boxes=len(apart),
+                past_001=int((apart > 0.01).sum()),
+                past_05=int((apart > 0.5).sum()),
+            )
     rows = [
         (
             name,

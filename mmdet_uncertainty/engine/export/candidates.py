@@ -133,7 +133,10 @@ def _is_plain_two_stage(model: models.BaseDetector) -> bool:
         type(stage)._bbox_forward is models.StandardRoIHead._bbox_forward
         and not (stage.with_mask or stage.with_shared_head or hasattr(stage, 'grid_head'))
         and type(extractor) is models.SingleRoIExtractor
-        and all(type(n) is RoIAlign and n.pool_mode == 'avg' for n in extractor.roi_layers)
+        and all(
+            type(n) is RoIAlign and n.pool_mode == 'avg'
+            for n in stage.bbox_roi_extractor.roi_layers
+        )
         and type(getattr(model, 'rpn_head', None)) is models.RPNHead
         and type_name(model.rpn_head.test_cfg.nms) == 'nms'
     )

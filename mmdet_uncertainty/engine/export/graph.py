@@ -1,6 +1,7 @@
 """From a module to an ONNX graph: the trace, and what a trace cannot hold."""
 
 import ast
+import functools
 import io
 import warnings
 from collections.abc import Callable, Sequence
@@ -17,7 +18,7 @@ from ...ops.voting_terms import Rule
 if TYPE_CHECKING:
     import onnx
 
-PASS_ALL, LOOK_AT_ALL = np.float32([-0.123456, -0.234567]).tolist()
+PASS_ALL, LOOK_AT_ALL = float(np.float32(-0.123456)), float(np.float32(-0.234567))
 """A trace follows one path through Python, and that must be the path with candidates on it. So we
 trace with these for the head's and the edge head's thresholds, and write the real ones into
 the graph afterwards."""
@@ -56,7 +57,7 @@ def _loop_for(node: 'onnx.NodeProto', prefix: str) -> list['onnx.NodeProto']:
     rule = Rule(method, threshold, per_sigma, 0, 0, most, False)
     given = dict(live=torch.rand(9), table=torch.rand(6, 9), floor=torch.tensor(0.1))
     axes = dict(live={0: 'n'}, table={1: 'n'}, left={0: 'n'})
-    step = _Calling(lambda *tensors: pick_one(*tensors, rule))
+    step = _Calling(functools.partial(pick_one, rule=rule))
     body = traced(step, given, ['goes_on', 'left', 'row', 'score'], axes).graph
     body = compose.add_prefix_graph(body, prefix)
     live, *fixed = body.input

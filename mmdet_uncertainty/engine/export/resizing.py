@@ -40,7 +40,8 @@ def check_steps(load: Node, steps: Sequence[Node]) -> None:
 def _along(image: Tensor, dim: int, wanted: Tensor) -> list[tuple[Tensor, Tensor]]:
     """The two pixels around each new one, each with its weight in 2048ths."""
     given = shape_of(image)[dim].double()
-    exact = ((torch.arange(wanted.long()).double() + 0.5) * (1 / (wanted / given)) - 0.5).float()
+    centres = torch.arange(wanted.long()).double() + 0.5  # type: ignore[call-overload]
+    exact = (centres * (1 / (wanted / given)) - 0.5).float()
     low, last = exact.floor(), given.float() - 1
     share = exact - low
     if dim == 1:

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 from unittest import mock
 
 import torch
@@ -67,7 +68,7 @@ class Exported(nn.Module):
 
     def _finished(self, found: InstanceData, view: View) -> InstanceData:
         if getattr(self.pipeline.suppression, 'max_num', 0) < 0:
-            count = shape_of(found.scores)[0]
+            count: Any = shape_of(found.scores)[0]
             found = found[(torch.arange(count) * 7919 % count).float().lt(FEW).nonzero()[:, 0]]
         if not (has_stds := 'bbox_stds' in found):
             found.bbox_stds = torch.ones_like(found.bboxes)
