@@ -89,8 +89,9 @@ def _add_edge_head(model: BaseDetector, plan: Plan) -> EdgeReport:
     assert plan.edges
     # A network that trained in bfloat16 is known to run in it.
     fast = type_name(model.cfg.optim_wrapper) == 'BFloat16OptimWrapper'
-    sources = examples_of(Inference(model, fast), plan.data.train)
-    snapshots = train_edge_head(model.edge_head, sources, plan.edges)
+    inference = Inference(model, fast)
+    sources = examples_of(inference, plan.data.train)
+    snapshots = train_edge_head(model.edge_head, sources, plan.edges, inference.map)
     held_out = examples_of(Inference(model), plan.data.tune)
     examples = (example() for example in track(held_out, 'Choosing its weights', len(held_out)))
     return choose_weights(model.edge_head, snapshots, examples)

@@ -50,7 +50,9 @@ def marks_of(labels: Labels) -> set[str]:
 def marks_of_copies(labels: Labels, among: Labels) -> set[str]:
     """Enough marks of ``labels`` to know their copies ``among`` others, with few files read."""
     sizes, marks = {among.path(n).stat().st_size for n in range(len(among.images))}, set()
-    for index, image in enumerate(i for i in labels.images if 'file_name' in i):
+    for index, image in enumerate(labels.images):
+        if 'file_name' not in image:
+            continue
         marks.update(image.get('marks', ()))
         if photo := _ROBOFLOW_COPY.match(image['file_name']):
             marks.add(_digest(photo[1].encode()))

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 
 from mmdet.models import BaseDetector
+from mmdet.structures import DetDataSample
 
 from ..config_tree import type_name
 from ..datasets.labels import Labels
@@ -31,11 +32,14 @@ def _with_stock_soft_nms(model: BaseDetector, labels: Labels) -> Batch:
 
 def compare_stages(model: BaseDetector, labels: Labels) -> tuple[list[Record], Comparison]:
     """The model's results, and AP after each stage. The last row is the model's own."""
-    trace, inference, count = Trace(), Inference(model), len(labels.images)
-    pipeline = dataclasses.replace(model.pipeline(), trace=trace)
+    inference, pipeline, count = Inference(model), model.pipeline(), len(labels.images)
+
+    def traced(index: int) -> tuple[int, DetDataSample, Trace]:
+        watched = dataclasses.replace(pipeline, trace=(trace := Trace()))
+        return index, inference.sample(labels.path(index), watched), trace
+
     records, candidates, selected, final = [], [], [], []
-    for index in track(range(count), 'Evaluating', count):
-        sample = inference.sample(labels.path(index), pipeline)
+    for index, sample, trace in track(inference.map(traced, range(count)), 'Evaluating', count):
         image = dataclasses.replace(labels, images=labels.images[index : index + 1])
         records += as_records(image, [sample.pred_instances])
         for own in trace.candidates if 'masks' in sample.pred_instances else ():

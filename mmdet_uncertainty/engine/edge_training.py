@@ -51,6 +51,11 @@ class Example:
         return dataclasses.replace(self.view, maps=maps)
 
 
+Source = Callable[[], Example]
+Map = Callable[[Callable[[int], Example], list[int]], Iterator[Example]]
+"""``map``, or ``Inference.map``, which overlaps its calls."""
+
+
 @dataclasses.dataclass(frozen=True)
 class EdgeReport:
     """What the tuning images said of an edge head."""
@@ -82,16 +87,16 @@ def example_of(inference: Inference, labels: Labels, image: int) -> Example:
     return Example(detections, truth, dataclasses.replace(view, maps=maps))
 
 
-def examples_of(inference: Inference, labels: Labels) -> list[Callable[[], Example]]:
+def examples_of(inference: Inference, labels: Labels) -> list[Source]:
     """For each image that has objects, a function that gives its example."""
     images = np.unique(labels.image_of[~labels.crowd]).tolist()
     return [functools.partial(example_of, inference, labels, image) for image in images]
 
 
-def _batches(sources: Sequence[Callable[[], Example]], plan: Schedule) -> Iterator[list[Example]]:
+def _batches(sources: Sequence[Source], plan: Schedule, each: Map) -> Iterator[list[Example]]:
     """Drawn from a cache of ``CACHE_BYTES``, through which images that do not fit pass evenly."""
     count = min(len(sources), max(plan.steps * plan.batch_size // 2, 1))
-    waiting = (sources[index]() for index in torch.randperm(len(sources))[:count].tolist())
+    waiting = each(lambda index: sources[index](), torch.randperm(len(sources))[:count].tolist())
     cache, sizes = deque[Example](), deque[int]()
 
     def admit(example: Example) -> bool:
@@ -116,10 +121,10 @@ def _batches(sources: Sequence[Callable[[], Example]], plan: Schedule) -> Iterat
 
 
 def train_edge_head(
-    head: EdgeHead, sources: Sequence[Callable[[], Example]], plan: Schedule
+    head: EdgeHead, sources: Sequence[Source], plan: Schedule, each: Map = map
 ) -> dict[int, EdgeHead]:
     """Copies of ``head`` by step, each with a running average of its weights."""
-    device, batches = head.moves.device, _batches(sources, plan)
+    device, batches = head.moves.device, _batches(sources, plan, each)
     half = has_fast_bfloat16(device)
     dtype = torch.bfloat16 if half else torch.float32
     first = list(itertools.islice(batches, STATISTICS_BATCHES))

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +25,7 @@ from ..files import Record
 from ..models import UnitBoxHead
 from ..models.detector import DetectorWithStds
 from ..models.pipeline import Pipeline
-from ..overlap import overlapped
+from ..overlap import Item, Result, overlapped
 from ..progress import track
 from .quick import quick_copy
 
@@ -154,16 +154,19 @@ class Inference:
         torch.get_num_threads()  # a thread's first call would undo the next line
         torch.set_num_threads(self._cores // self._workers)
 
+    def map(self, function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+        """Of a function that calls ``sample``. Several calls overlap, and share the cores."""
+        try:
+            yield from overlapped(function, items, self._workers, self._share_cores)
+        finally:
+            torch.set_num_threads(torch.get_num_threads())  # new threads start from the last call
+
     def stream(self, frames: Iterable[Frame], pipeline: Pipeline | None = None) -> Iterator[Frame]:
         """Through ``pipeline`` or else the model's own. Reading and several images overlap."""
         readers = 1 if self._batch == 1 else 4
         batches = _batches(overlapped(self._load, frames, max(self._workers, readers)), self._batch)
-        predict = functools.partial(self._predict, pipeline=pipeline)
-        try:
-            for batch in overlapped(predict, batches, self._workers, self._share_cores):
-                yield from batch
-        finally:
-            torch.set_num_threads(torch.get_num_threads())  # new threads start from the last call
+        for batch in self.map(functools.partial(self._predict, pipeline=pipeline), batches):
+            yield from batch
 
     def sample(self, image: np.ndarray | Path, pipeline: Pipeline | None = None) -> DetDataSample:
         """A file or an ``(H, W, 3)`` BGR image, through ``pipeline`` or else the model's own."""
