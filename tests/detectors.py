@@ -15,8 +15,6 @@ from mmengine.config import Config
 from mmengine.model import revert_sync_batchnorm
 from mmengine.structures import InstanceData
 
-from mmdet_uncertainty.runs.config import read_config
-
 LOSS, VOTE = "loss_bbox=dict(type='KLLoss')", "nms=dict(type='VarVotingNMS')"
 ROI = f'model = dict(roi_head=dict(bbox_head=dict({LOSS})), test_cfg=dict(rcnn=dict({VOTE})))'
 DENSE = f'model = dict(bbox_head=dict({LOSS}), test_cfg=dict({VOTE}))'
@@ -95,7 +93,7 @@ def _read(base, lines):
 
 def config(family, swapped=True, votes=True, **loss_options):
     if family == 'unitbox':
-        model = read_config('quickstart/unitbox').model
+        model = Config.fromfile(Path(__file__).parents[1] / 'configs/quickstart/unitbox.py').model
         model.backbone.init_cfg, model.test_cfg.score_thr = None, 0.01
         return model
     base, swap = FAMILIES[family]

@@ -93,7 +93,7 @@ def examples_of(inference: Inference, labels: Labels) -> list[Source]:
     return [functools.partial(example_of, inference, labels, image) for image in images]
 
 
-def _batches(sources: Sequence[Source], plan: Schedule, each: Map) -> Iterator[list[Example]]:
+def _batches(sources: Sequence[Source], plan: Schedule, each: Map = map) -> Iterator[list[Example]]:
     """Drawn from a cache of ``CACHE_BYTES``, through which images that do not fit pass evenly."""
     count = min(len(sources), max(plan.steps * plan.batch_size // 2, 1))
     waiting = each(lambda index: sources[index](), torch.randperm(len(sources))[:count].tolist())

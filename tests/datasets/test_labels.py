@@ -11,11 +11,12 @@ from mmdet_uncertainty.datasets.depth import for_network
 from mmdet_uncertainty.datasets.folder import open_labelled_images, read_labels
 from mmdet_uncertainty.datasets.images import image_size, list_images, read_image, read_pixels
 from mmdet_uncertainty.datasets.results import read_results
-from mmdet_uncertainty.runs.splits import categories_of, open_data, split_data
+from mmdet_uncertainty.runs.splits import categories_of, open_data, open_holdout, split_data
 
 
 def prepare_data(folder, holdout=None):
     train, val = open_data(folder, None)
+    holdout = holdout and open_holdout(holdout, None)
     return split_data(train, val, holdout, categories_of(train, None, fixed=False))
 
 

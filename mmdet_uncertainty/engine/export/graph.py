@@ -1,7 +1,6 @@
 """From a module to an ONNX graph: the trace, and what a trace cannot hold."""
 
 import ast
-import functools
 import io
 import warnings
 from collections.abc import Callable, Sequence
@@ -57,7 +56,7 @@ def _loop_for(node: 'onnx.NodeProto', prefix: str) -> list['onnx.NodeProto']:
     rule = Rule(method, threshold, per_sigma, 0, 0, most, False)
     given = dict(live=torch.rand(9), table=torch.rand(6, 9), floor=torch.tensor(0.1))
     axes = dict(live={0: 'n'}, table={1: 'n'}, left={0: 'n'})
-    step = _Calling(functools.partial(pick_one, rule=rule))
+    step = _Calling(lambda live, table, floor: pick_one(live, table, floor, rule))
     body = traced(step, given, ['goes_on', 'left', 'row', 'score'], axes).graph
     body = compose.add_prefix_graph(body, prefix)
     live, *fixed = body.input
