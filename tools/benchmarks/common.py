@@ -81,3 +81,8 @@ def publish(name: str, figures: Any, header: Sequence[str], rows: Iterable[Seque
     for page in (ROOT / 'docs').glob('*.md'):
         if len(parts := page.read_text().split(mark)) == 3:
             write_text(page, mark.join([parts[0], f'\n{table}\n', parts[2]]))
+
+
+def formatted(figures: Mapping[str, Any], *cells: str) -> list[list[str]]:
+    """A row for each name. In a cell's format, ``{0}`` is that name's figures."""
+    return [[name, *(cell.format(own) for cell in cells)] for name, own in figures.items()]

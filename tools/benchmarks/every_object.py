@@ -1,27 +1,19 @@
-"""The promise of recall over 200 random splits, the probability, and the error's shape."""
+"""The promise of recall over 200 random splits.
+
+The levels are the highest twentieth that a run's held-out images accept, and ten points less.
+"""
 
 import dataclasses
 
 import common
 import numpy as np
-import torch
-from edge_head import Study
+from short_runs import results_on, short_run
 
-from mmdet_uncertainty.calibration import Targets, at_level, calibrate_results, recall
-from mmdet_uncertainty.calibration.stages import rescaled
+from mmdet_uncertainty.calibration import recall
 from mmdet_uncertainty.datasets.labels import Labels
 from mmdet_uncertainty.datasets.results import Results
-from mmdet_uncertainty.evaluation.chances import score_chances
-from mmdet_uncertainty.evaluation.matching import pair_up
-from mmdet_uncertainty.evaluation.scores import score_uncertainty
-from mmdet_uncertainty.ops import Calibration
 
-# The higher level is the highest twentieth that the held-out images accept with a threshold.
-LEVELS = {
-    'GFL, bccd': (0.8, 0.9),
-    'UnitBox, wider_face': (0.6, 0.7),
-    'DETR-R50, coco': (0.65, 0.75),
-}
+TITLES = dict(gfl='GFL, bccd', unitbox='UnitBox, wider_face', detr='DETR-R50, coco')
 SPLITS = 200
 
 
@@ -42,12 +34,8 @@ def added_area(
     ).sum()
 
 
-def promise(study: Study, calibration: Calibration, level: float) -> dict[str, float]:
-    *held_out, (val, found) = [
-        (labels.ignoring_smaller_than(study.min_size), rescaled(calibration, raw))
-        for labels, raw in map(study.raw, ('calibrate', 'tune', 'val'))
-    ]
-    chooser, rng, rows = recall.Sample.of(*held_out), np.random.default_rng(0), []
+def promise(chooser: recall.Sample, val: Labels, found: Results, level: float) -> dict[str, float]:
+    rng, rows = np.random.default_rng(0), []
     images = np.unique(val.image_of[~val.crowd])
     for _ in range(SPLITS):
         halves = np.split(rng.permutation(images), [len(images) // 2])
@@ -71,61 +59,25 @@ def promise(study: Study, calibration: Calibration, level: float) -> dict[str, f
     )  # fmt: skip
 
 
-def calibrated(calibration: Calibration, raw: Results) -> Results:
-    boxes, scores, stds, labels = map(
-        torch.from_numpy, (raw.boxes, raw.scores, raw.stds, raw.category_of)
-    )
-    stds, inner, outer = calibration.apply(boxes, stds, labels)
-    chances = calibration.probabilities(boxes, scores, stds, labels)
-    fields = dict(stds=stds, inner=inner, outer=outer, probabilities=chances)
-    shared = dict(level=calibration.level, error_shape=calibration.error_shape)
-    return dataclasses.replace(raw, **{k: v.numpy() for k, v in fields.items()}, **shared)
-
-
-def shape(calibration: Calibration, val: Labels, raw: Results) -> dict[str, float]:
-    def score(results: Results, key: str) -> float:
-        return score_uncertainty(val, pair_up(val, results))['model'][key]['value']
-
-    found = calibrated(calibration, raw)
-    figures = dict(
-        dof=calibration.error_shape[0],
-        gaussian=score(dataclasses.replace(found, error_shape=None), 'calibration_error'),
-        shaped=score(found, 'calibration_error'),
-    )
-    for level in (0.5, 0.9, 0.99):
-        figures[str(level)] = score(calibrated(at_level(calibration, level), raw), 'box_coverage')
-    return figures
-
-
 def main() -> None:
-    args, promises, chances, shapes = common.parser(__doc__).parse_args(), {}, {}, {}
-    for title, levels in LEVELS.items():
-        study = Study(title, args.data, args.work_dir)
-        calibration = calibrate_results(study.raw('calibrate'), Targets(), well_shaped=True)
-        promises |= {
-            f'{title}, {level:.0%}': promise(study, calibration, level) for level in levels
-        }
-        val, raw = study.raw('val')
-        chances[title] = score_chances(val, calibrated(calibration, raw), 0.3)
-        shapes[title] = shape(calibration, val, raw)
-
-    def rows(figures: dict, *cells: str) -> list[list[str]]:
-        return [[name, *(cell.format(f) for cell in cells)] for name, f in figures.items()]
-
+    args, promises = common.parser(__doc__).parse_args(), {}
+    for name, title in TITLES.items():
+        run = short_run(name, args.data, args.work_dir)
+        *held_out, (val, found) = [
+            (labels.ignoring_smaller_than(common.FACE_SIZE * (name == 'unitbox')), results)
+            for labels, results in (results_on(run, s) for s in ('calibrate', 'tune', 'val'))
+        ]
+        chooser, n = recall.Sample.of(*held_out), len(np.unique(val.image_of[~val.crowd])) // 2
+        top = max(
+            r for r in range(5, 100, 5) if recall.choose_column(chooser, r / 100, n) is not None
+        )
+        for level in (top - 10, top):
+            promises[f'{title}, {level}%'] = promise(chooser, val, found, level / 100)
     header = '', 'n', 'accepted', 'mean recall', 'from score', 'covers per object', 'median growth'
     header += 'less area than pixels', 'than box sides'
     cells = '{0[n]}', '{0[accepted]}', '{0[recall]:.1%} ± {0[error]:.1%}', '{0[threshold]}'
     cells += '{0[covers]:.2f}', '{0[growth]:.2f}', '{0[under_pixels]:.0%}', '{0[under_sides]:.0%}'
-    common.publish('recall', promises, header, rows(promises, *cells))
-    keys = 'ece', 'ece_from_min_score', 'laece', 'brier'
-    cells = [f'{{0[probability][{key}]:.3f}} / {{0[score][{key}]:.3f}}' for key in keys]
-    header = 'probability / score', 'ECE', 'ECE from a score of 0.3', 'LaECE', 'Brier'
-    common.publish('probability', chances, header, rows(chances, *cells))
-    header = '', 'degrees of freedom', 'calibration error: Gaussian', 'Student-t'
-    header += '50% boxes cover', '90%', '99%'
-    cells = '{0[dof]:.1f}', '{0[gaussian]:.3f}', '{0[shaped]:.3f}'
-    cells += '{0[0.5]:.1%}', '{0[0.9]:.1%}', '{0[0.99]:.1%}'
-    common.publish('shape', shapes, header, rows(shapes, *cells))
+    common.publish('recall', promises, header, common.formatted(promises, *cells))
 
 
 if __name__ == '__main__':

@@ -10,19 +10,13 @@ import itertools
 import common
 import numpy as np
 from cleanlab.object_detection import rank
-from edge_head import Study
-from every_object import calibrated
+from short_runs import results_on, short_run
 
-from mmdet_uncertainty.api.folds import Recipe, out_of_fold_results
-from mmdet_uncertainty.calibration import Targets, calibrate_results
-from mmdet_uncertainty.datasets.folder import open_labelled_images
-from mmdet_uncertainty.datasets.identity import with_marks
 from mmdet_uncertainty.datasets.labels import Labels
 from mmdet_uncertainty.datasets.records import xywh
 from mmdet_uncertainty.datasets.results import Results
 from mmdet_uncertainty.evaluation.audit import KINDS, audit_labels
 from mmdet_uncertainty.evaluation.matching import overlaps
-from mmdet_uncertainty.shipped import find_config
 
 SHARE, SEEDS = 0.05, range(10)
 
@@ -149,37 +143,14 @@ def main() -> None:
     parser = common.parser(__doc__)
     parser.add_argument('--held-out', action='store_true', help='only print, for choosing settings')
     args = parser.parse_args()
-    study = Study('GFL, bccd', args.data, args.work_dir)
-    calibration = calibrate_results(study.raw('calibrate'), Targets(), well_shaped=True)
-    parts = map(study.raw, ('calibrate', 'tune') if args.held_out else ('val',))
-    cases = [
-        (spoil(labels, s), calibrated(calibration, raw)) for labels, raw in parts for s in SEEDS
-    ]
-    figures = {'val': compare(cases)}
+    run = short_run('gfl', args.data, args.work_dir)
+    parts = [results_on(run, s) for s in (('calibrate', 'tune') if args.held_out else ('val',))]
+    figures = compare([(spoil(labels, seed), found) for labels, found in parts for seed in SEEDS])
     if args.held_out:
-        return print(*figures['val'].items(), sep='\n')
-    train = spoil(with_marks(open_labelled_images(args.data / 'bccd/train.json')), 0)
-    recipe = Recipe(find_config('quickstart/gfl'), 500, None, None)
-    found = out_of_fold_results(train.labels, 2, recipe, args.work_dir / 'folds')
-    figures['train, `--folds 2`'] = compare([(train, found)])
-    rows = [
-        (
-            split,
-            kind.replace('_', ' '),
-            *(f'{f[k][0]:.2f}' for k in ('ours', 'default', 'best')),
-            f'{f["ours"][1]:.0f} / {f["best"][1]:.0f}',
-        )
-        for split, table in figures.items()
-        for kind, f in table.items()
-    ]
-    header = (
-        'labels',
-        'fault',
-        '`audit`',
-        'cleanlab',
-        'at its best',
-        'false alarms, ours / its best',
-    )
+        return print(*figures.items(), sep='\n')
+    cells = [f'{{0[{key}][0]:.2f}}' for key in ('ours', 'default', 'best')]
+    rows = common.formatted(figures, *cells, '{0[ours][1]:.0f} / {0[best][1]:.0f}')
+    header = 'fault', '`audit`', 'cleanlab', 'at its best', 'false alarms, ours / its best'
     common.publish('label-faults', figures, header, rows)
 
 

@@ -9,6 +9,7 @@ from unittest import mock
 
 import common
 import cv2
+from short_runs import short_run
 
 from mmdet_uncertainty.api import fitting
 from mmdet_uncertainty.files import read_json, write_json
@@ -40,7 +41,7 @@ def tenfold(source: Path, folder: Path) -> Path:
 
 def main() -> None:
     args, seconds = common.parser(__doc__).parse_args(), {}
-    trained = common.fit(args.work_dir / 'bccd_gfl_0', args.data / 'bccd')
+    trained = short_run('faster-rcnn', args.data, args.work_dir)
     work = args.work_dir / 'tenfold'
     data, run = tenfold(args.data / 'bccd', work / 'data'), work / 'run'
 
