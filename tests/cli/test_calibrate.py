@@ -165,7 +165,7 @@ def test_a_promise_out_of_reach_or_without_a_run(promising_run, own_run, cli, tm
     )
     assert (own_run / 'model.pth').read_bytes() == before
     files = dict(checkpoint=own_run / 'model.pth', out=tmp_path / 'new.pth')
-    split = calibrate(own_run / 'config.py', labels, recall=0.4, **files).calibration
+    split = calibrate(own_run / 'config.py', labels, recall=0.1, **files).calibration
     assert 38 <= split.promise['images'] <= 40
     cli('calibrate', promising_run, labels, '--out', tmp_path / 'new.pth')
     assert 'promise of recall ends' in cli.notes
