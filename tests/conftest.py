@@ -97,5 +97,5 @@ def promising_run(run, tmp_path_factory):
     """``run`` with a promise of recall, made on new images that lie in ``new/`` beside it."""
     folder = tmp_path_factory.mktemp('promising')
     generate_folder(folder / 'new', train=0, val=60, seed=5)
-    calibrate(shutil.copytree(run, folder / 'run'), folder / 'new/val.json', recall=0.6)
+    calibrate(shutil.copytree(run, folder / 'run'), folder / 'new/val.json', recall=0.4)
     return folder / 'run'

@@ -134,17 +134,17 @@ def test_a_promise_counts_all_of_the_labels_and_reaches_every_interface(
     metrics = json.loads((run / 'metrics.json').read_text())
     promise = metrics['calibration']['promise']
     with_objects = len({a['image_id'] for a in json.loads(labels.read_text())['annotations']})
-    assert promise['images'] == with_objects and metrics['covers']['recall_level'] == 0.6
+    assert promise['images'] == with_objects and metrics['covers']['recall_level'] == 0.4
     assert 'lie wholly inside a cover' in (run / 'report.html').read_text()
     cli('predict', run, labels, '--out', tmp_path)
     records = json.loads((tmp_path / 'results.json').read_text())
     assert all(('bbox_cover' in r) == (r['score'] >= promise['score_thr']) for r in records)
     reached = json.loads(cli('evaluate', labels, tmp_path / 'results.json', '--json'))['covers']
-    assert 0.6 + 0.4 / with_objects <= reached['recall']['value'] + 1e-9 < 0.64
+    assert 0.4 + 0.4 / with_objects <= reached['recall']['value'] + 1e-9 < 0.44
     image = labels.parent / 'images/val/0001.jpg'
     found, (x, y, width, height) = next(Predictor.from_run(run)(image)), records[0]['bbox_cover']
     assert found.cover[0] == pytest.approx([x, y, x + width, y + height], abs=0.01)
-    assert found.recall == 0.6 and np.isnan(found.cover[found.scores < promise['score_thr']]).all()
+    assert found.recall == 0.4 and np.isnan(found.cover[found.scores < promise['score_thr']]).all()
     own = UncertaintyInferencer(run)(str(image))['predictions'][0]
     assert own['probabilities'][0] == pytest.approx(records[0]['probability'], abs=1e-3)
     assert own['cover_bboxes'][-1] is None
@@ -155,7 +155,7 @@ def test_what_would_lose_covers_is_refused(promising_run, image, tmp_path, key, 
     with pytest.raises(InputError, match=f'promise of recall needs a {key}'):
         Predictor.from_files(*changed(promising_run, tmp_path, {f'model.test_cfg.{key}': value}))
     more = changed(promising_run, tmp_path, {'model.test_cfg.max_per_img': 500})
-    assert next(Predictor.from_files(*more)(image)).recall == 0.6
+    assert next(Predictor.from_files(*more)(image)).recall == 0.4
 
 
 def test_a_promise_out_of_reach_or_without_a_run(promising_run, own_run, cli, tmp_path):
