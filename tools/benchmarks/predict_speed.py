@@ -98,10 +98,10 @@ def main() -> None:
         )
 
     timed(*ours, folder_of(args.run, 2, work), *out)  # numba compiles once after an install
+    new = {f'{args.title}, {n:,}': side_by_side(args.run, n, work, args.only) for n in args.counts}
     stored = common.ROOT / f'docs/results/{name}.json'
-    figures = json.loads(stored.read_text())['figures'] if stored.exists() else {}
-    for count in args.counts:
-        figures[f'{args.title}, {count:,}'] = side_by_side(args.run, count, work, args.only)
+    figures = (json.loads(stored.read_text())['figures'] if stored.exists() else {}) | new
+    figures = dict(sorted(figures.items(), key=lambda row: (row[0].split(',')[0], len(row[0]))))
 
     def cell(seconds: dict[str, float], key: str) -> str:
         return (

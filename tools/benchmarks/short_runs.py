@@ -28,6 +28,12 @@ RECIPES = {
         600,
         '--no-edge-head',
     ),
+    'unitbox-small': (
+        'wider_face',
+        '--config',
+        common.CONFIGS / 'unitbox_small.py',
+        '--no-edge-head',
+    ),
     'detr': (
         'coco',
         '--config',
