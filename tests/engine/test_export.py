@@ -14,7 +14,7 @@ from mmdet.apis import inference_detector
 
 from mmdet_uncertainty import InputError, Predictor
 from mmdet_uncertainty.datasets.images import read_image
-from mmdet_uncertainty.engine.export import export_onnx, resizing
+from mmdet_uncertainty.engine.export import candidates, export_onnx, graph, resizing
 from mmdet_uncertainty.engine.export.resizing import check_steps, prepared
 from mmdet_uncertainty.runs.detector import load_detector
 
@@ -128,6 +128,29 @@ def test_each_family_at_another_size(family, swapped, onnxruntime, tmp_path):
     assert ours.shape == theirs.shape and len(ours) >= 10
     # Random weights magnify rounding, which also decides a few places at the cut.
     assert (np.abs(ours[:, None] - theirs).max(axis=2).min(axis=1) < 0.1).mean() >= 0.9
+
+
+@pytest.mark.parametrize('side', [16, 64])
+@torch.no_grad()
+def test_proposals_suppress_within_their_own_level_at_any_size(side, onnxruntime):
+    rpn = build(config('faster')).rpn_head.eval()
+    rpn.test_cfg.update(max_per_img=5000, nms_pre=1000, nms=dict(type='nms', iou_threshold=0.3))
+    torch.nn.init.normal_(rpn.rpn_cls.weight, std=0.1)
+
+    def levels(x):
+        return [x[:, :, :: 2**n, :: 2**n] for n in range(5)]
+
+    class Proposing(torch.nn.ModuleList):
+        def forward(self, x):
+            with candidates._traceable(rpn):
+                return candidates._proposals(rpn, levels(x), dict(img_shape=(256, 256)))
+
+    traced, x = (torch.randn(1, rpn.in_channels, n, n) for n in (32, side))
+    content = graph.traced(Proposing([rpn]), dict(x=traced), ['boxes'], dict(x={2: 'h', 3: 'w'}))
+    ours = onnxruntime.InferenceSession(content.SerializeToString()).run(None, dict(x=x.numpy()))[0]
+    stock = rpn.predict_by_feat(*rpn(levels(x)), batch_img_metas=[dict(img_shape=(256, 256))])[0]
+    assert len(ours) == len(stock) > 20
+    assert torch.cdist(torch.tensor(ours), stock.bboxes, p=np.inf).amin(0).max() < 0.01
 
 
 @pytest.mark.parametrize(

@@ -81,8 +81,13 @@ def _dense(model: models.BaseDetector, x: Tensor, meta: Node, score_thr: float) 
 
 def _proposals(rpn: models.RPNHead, maps: Sequence[Tensor], meta: Node) -> Tensor:
     cfg = ConfigDict({**rpn.test_cfg, 'nms_pre': _Limit(rpn.test_cfg.get('nms_pre', -1))})
+    scores, deltas = rpn(maps)
     with mock.patch.object(rpn, '_bbox_post_process', lambda results, **_: results):
-        found = rpn.predict_by_feat(*rpn(maps), batch_img_metas=[meta], cfg=cfg)[0]
+        found = rpn.predict_by_feat(scores, deltas, batch_img_metas=[meta], cfg=cfg)[0]
+    # A trace freezes how many of the stock head's own ids each level has.
+    most = int(cfg.nms_pre) if cfg.nms_pre > 0 else None
+    rows = (level.reshape(-1, rpn.bbox_coder.encode_size)[:most, 0] for level in deltas)
+    found.level_ids = torch.cat([torch.full_like(own, n) for n, own in enumerate(rows)])
     found = larger_than(found, cfg.get('min_bbox_size', -1))
     apart = found.bboxes + found.level_ids[:, None] * (found.bboxes.max() + 1)
     kept = torchvision.ops.nms(apart, found.scores, cfg.nms.iou_threshold)
