@@ -39,8 +39,9 @@ def test_the_noisy_edge_has_the_largest_sigma(family):
     variance = [p for name, p in model.named_parameters() if '.variance.' in name]
     rest = [p for name, p in model.named_parameters() if '.variance.' not in name]
     optimizer = torch.optim.Adam([dict(params=rest, lr=2e-3), dict(params=variance, lr=1e-2)])
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, STEPS)
-    for _ in range(STEPS):
+    steps = STEPS * (2 if family == 'yolox' else 1)  # its positives move as it learns
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
+    for _ in range(steps):
         boxes = torch.tensor([BOX, BOX])
         boxes[:, edge] += torch.tensor([-11, 11])
         optimizer.zero_grad()
