@@ -8,12 +8,12 @@ from collections.abc import Iterator
 import torch
 from mmcv.cnn import Conv2d as MmcvConv2d
 from mmcv.cnn import ConvModule
-from mmdet.models import BaseDetector
+from mmdet.models import BaseDetector, RPNHead
 from mmdet.models.backbones.resnet import BasicBlock, Bottleneck, ResNet
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
-from ..ops import cpu_layers
+from ..ops import cpu_layers, var_voting_nms
 from .bfloat16 import channels_last, wrapped_parts
 
 _CONVS = nn.Conv2d, MmcvConv2d
@@ -63,6 +63,26 @@ def _is_gelu(layer: object) -> bool:
     return type(layer).__name__ == 'GELU' and getattr(layer, 'approximate', 'none') == 'none'
 
 
+def _first_picks(
+    boxes: Tensor, scores: Tensor, iou_threshold: float, max_num: int
+) -> tuple[Tensor, Tensor]:
+    """mmcv's ``nms``, but it stops once it has enough."""
+    stds, labels = torch.ones_like(boxes), torch.zeros_like(scores, dtype=torch.long)
+    keep = var_voting_nms(
+        boxes, scores, stds, labels, method='hard', iou_threshold=iou_threshold, min_score=0,
+        max_num=max_num,
+    ).keep  # fmt: skip
+    return torch.cat([boxes[keep], scores[keep, None]], dim=1), keep
+
+
+def _hasten_proposals(model: BaseDetector) -> None:
+    rpn = getattr(model, 'rpn_head', None)
+    if type(rpn) is RPNHead and rpn.test_cfg and rpn.test_cfg.nms.get('type') == 'nms':
+        cfg = rpn.test_cfg
+        if cfg.nms.keys() == {'type', 'iou_threshold'}:
+            cfg.nms = dict(cfg.nms, type=_first_picks, max_num=cfg.max_per_img)
+
+
 @torch.no_grad()
 def quick_copy(model: BaseDetector, fast: bool, threads: int) -> BaseDetector:
     """``fast`` allows bfloat16. ``threads`` is how many will work on one image.
@@ -80,6 +100,7 @@ def quick_copy(model: BaseDetector, fast: bool, threads: int) -> BaseDetector:
     _fold_batch_norms(quick)
     if packs:
         _pack_layers(quick, winograd=threads <= 2)
+        _hasten_proposals(quick)
     else:
         channels_last(quick)
     for part, forward in list(wrapped_parts(quick, fast)):

@@ -1,3 +1,4 @@
+import dataclasses
 import itertools
 import json
 import runpy
@@ -13,9 +14,11 @@ from mmcv.transforms import Compose
 from mmdet.apis import inference_detector
 
 from mmdet_uncertainty import InputError, Predictor
+from mmdet_uncertainty.calibration.conformal import fit_calibration
 from mmdet_uncertainty.datasets.images import read_image
 from mmdet_uncertainty.engine.export import candidates, export_onnx, graph, resizing
 from mmdet_uncertainty.engine.export.resizing import check_steps, prepared
+from mmdet_uncertainty.engine.export.whole import Exported
 from mmdet_uncertainty.runs.detector import load_detector
 
 onnx = pytest.importorskip('onnx')
@@ -128,6 +131,16 @@ def test_each_family_at_another_size(family, swapped, onnxruntime, tmp_path):
     assert ours.shape == theirs.shape and len(ours) >= 10
     # Random weights magnify rounding, which also decides a few places at the cut.
     assert (np.abs(ours[:, None] - theirs).max(axis=2).min(axis=1) < 0.1).mean() >= 0.9
+
+
+@torch.no_grad()
+def test_a_calibrated_model_with_one_class():
+    module, ones = Exported(lively(config('unitbox')), candidates=False), np.ones((50, 4))
+    errors = np.random.default_rng(0).normal(size=(50, 4))
+    calibration = fit_calibration(errors, ones, 30 * ones, np.zeros(50, int), class_count=1)
+    module.pipeline = dataclasses.replace(module.pipeline, calibration=calibration)
+    boxes, _, labels, _, _, outer = module(torch.randint(256, (64, 64, 3)).byte())
+    assert set(labels.tolist()) == {0} and (outer[:, 2:] > boxes[:, 2:]).all()
 
 
 @pytest.mark.parametrize('side', [16, 64])

@@ -43,6 +43,7 @@ def pipeline_of(model: BaseDetector) -> Pipeline:
 def _with_spare(found: InstanceData) -> InstanceData:
     """One more, first, which the edge head looks at. ONNX cannot reshape an empty tensor."""
     spare = InstanceData(**{k: v.new_ones(1, *v.shape[1:]) for k, v in found.items()})
+    spare.labels = spare.labels * 0
     return InstanceData.cat([spare, found])
 
 
