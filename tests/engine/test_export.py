@@ -86,6 +86,19 @@ def test_resizing_is_opencvs_to_the_bit(steps):
         assert scale.tolist() == pytest.approx(theirs['scale_factor'] * 2)
 
 
+def test_onnx_resizes_to_the_bit_too(onnxruntime):
+    steps, rng = [dict(type='Resize', scale=(133, 100), keep_ratio=True)], np.random.default_rng(0)
+    module = graph._Calling(lambda image: prepared(image, steps)[0])
+    traced = dict(image=torch.zeros(50, 70, 3).byte())
+    content = graph.traced(module, traced, ['resized'], dict(image={0: 'h', 1: 'w'}))
+    session = onnxruntime.InferenceSession(content.SerializeToString())
+    # At a height of 120, every sixth width lands on half a pixel.
+    for size in [*((120, width) for width in range(123, 160, 6)), *rng.integers(20, 400, (40, 2))]:
+        image = rng.integers(256, size=(*size, 3), dtype=np.uint8)
+        theirs = Compose(steps)(dict(img=image))['img']
+        assert np.array_equal(session.run(None, dict(image=image))[0], theirs)
+
+
 def test_candidates_of_a_run_with_an_edge_head_have_no_calibration(run, cli, tmp_path):
     cli('export', run, '--out', tmp_path / 'model.onnx', '--candidates')
     content = onnx.load(tmp_path / 'model.onnx')

@@ -41,7 +41,9 @@ def _along(image: Tensor, dim: int, wanted: Tensor) -> list[tuple[Tensor, Tensor
     """The two pixels around each new one, each with its weight in 2048ths."""
     given = shape_of(image)[dim].double()
     centres = torch.arange(wanted.long()).double() + 0.5  # type: ignore[call-overload]
-    exact = (centres * (1 / (wanted / given)) - 0.5).float()
+    # The exporter takes a tensor of no dimensions for a float32, and that moves a few pixels.
+    step = torch.ones(1, dtype=torch.float64) / (wanted[None] / given[None])
+    exact = (centres * step - 0.5).float()
     low, last = exact.floor(), given.float() - 1
     share = exact - low
     if dim == 1:
@@ -73,7 +75,8 @@ def _pair(value: float | Sequence[float]) -> Tensor:
 
 
 def _fitted(size: Tensor, frame: Tensor) -> Tensor:
-    return (size * torch.minimum(frame.max() / size.max(), frame.min() / size.min()) + 0.5).floor()
+    factors = frame.sort().values / size.sort().values
+    return (size * torch.minimum(factors[:1], factors[1:]) + 0.5).floor()
 
 
 def _new_size(step: Node, size: Tensor) -> Tensor:
