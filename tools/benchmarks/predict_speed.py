@@ -90,6 +90,7 @@ def main() -> None:
     args, name = parser.parse_args(), f'predict-speed-{DEVICE}'
     work, ours = args.work_dir / 'timed', (OURS, 'predict', args.run)
     out = '--out', work / 'out'
+    timed(*ours, folder_of(args.run, 2, work), *out)  # numba compiles once after an install
     if args.memory:
         peaks = {n: timed(*ours, folder_of(args.run, n, work), *out)[1] for n in args.counts}
         header = [args.title, *(f'{count:,} images' for count in peaks)]
@@ -97,7 +98,6 @@ def main() -> None:
             'predict-memory', peaks, header, [['peak, MB', *map(round, peaks.values())]]
         )
 
-    timed(*ours, folder_of(args.run, 2, work), *out)  # numba compiles once after an install
     new = {f'{args.title}, {n:,}': side_by_side(args.run, n, work, args.only) for n in args.counts}
     stored = common.ROOT / f'docs/results/{name}.json'
     figures = (json.loads(stored.read_text())['figures'] if stored.exists() else {}) | new
