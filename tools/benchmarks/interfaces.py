@@ -1,4 +1,4 @@
-"""Time each way of calling a bccd model, from a new process, on one image and on many."""
+"""Time each way of calling a bccd model, from a new process, on one image or a few."""
 
 import subprocess
 import sys
@@ -6,6 +6,7 @@ import sys
 import common
 import numpy as np
 from PIL import Image
+from short_runs import short_run
 
 STOPWATCH = 'import time\n{}\nstart = time.perf_counter()\n{}\nprint(time.perf_counter() - start)'
 
@@ -18,11 +19,8 @@ def python_seconds(setup: str, work: str) -> float:
 
 def main() -> None:
     args = common.parser(__doc__).parse_args()
-    run, out = (
-        common.fit(args.work_dir / 'plain_bccd_gfl_0', args.data / 'bccd', '--no-edge-head'),
-        args.work_dir / 'timed',
-    )
-    labels, photo = run / 'labels/val.json', min((args.data / 'bccd/images').iterdir())
+    run, out = short_run('gfl', args.data, args.work_dir), args.work_dir / 'timed'
+    photo = min((args.data / 'bccd/images').iterdir())
     model = str(run / 'config.py'), str(run / 'model.pth')
     out.mkdir(exist_ok=True)
     Image.fromarray(np.tile(Image.open(photo), (13, 13, 1))[:6000, :8000]).save(out / 'large.jpg')
@@ -50,26 +48,12 @@ def main() -> None:
         '`--help`': ['--help'],
         '`predict`, one image': ['predict', run, photo, '--out', out / 'one'],
         '`predict`, one of 8,000×6,000': ['predict', run, out / 'large.jpg', '--out', out / 'one'],
-        '`predict`, 73 images': ['predict', run, labels, '--out', out],
-        '`predict --fast`, 73 images': ['predict', run, labels, '--out', out, '--fast'],
-        '`evaluate`': ['evaluate', labels, out / 'results.json'],
-        '`evaluate --report`': [
-            'evaluate',
-            labels,
-            out / 'results.json',
-            '--report',
-            out / 'r.html',
-        ],
-        '`calibrate`, 73 images': ['calibrate', *model, labels, '--out', out / 'calibrated.pth'],
-        '`audit`, 73 images': ['audit', run, labels, '--out', out],
         '`export`': ['export', run, '--out', out / 'model.onnx'],
     }
     seconds = {name: python_seconds(*snippet) for name, snippet in snippets.items()}
     seconds |= {
         name: common.command('mmdet-uncertainty', *words) for name, words in commands.items()
     }
-    test = 'test', 'mmdet', model[0], '--checkpoint', model[1], '--work-dir', out
-    seconds['`mim test`, 73 images'] = common.command('mim', *test)
     common.publish(
         'interfaces', seconds, ('', 'seconds'), [(k, f'{v:.2f}') for k, v in seconds.items()]
     )

@@ -1,4 +1,4 @@
-"""Time `fit`'s steps and the other commands on ten times bccd, with all cores."""
+"""Time `fit`'s steps and the other commands on ten times bccd."""
 
 import contextlib
 import time
