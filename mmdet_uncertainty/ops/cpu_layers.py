@@ -13,7 +13,7 @@ _ONEDNN: Any = torch.ops.mkldnn
 _NEWER = torch.__version__ >= '2.4'
 _PLAIN: tuple[str, list[float], str] = 'none', [], ''
 _G = [[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]  # times 24
-_MIN_TILES, _CHUNK = 32, 160
+_MIN_TILES, _CHUNK = 32 if torch.backends.cpu.get_cpu_capability() == 'AVX512' else 6, 160
 """With fewer, reading Winograd's larger weights costs more than it saves. More leave the cache."""
 
 
