@@ -76,11 +76,9 @@ def _first_picks(
 
 
 def _hasten_proposals(model: BaseDetector) -> None:
-    rpn = getattr(model, 'rpn_head', None)
-    if type(rpn) is RPNHead and rpn.test_cfg and rpn.test_cfg.nms.get('type') == 'nms':
-        cfg = rpn.test_cfg
-        if cfg.nms.keys() == {'type', 'iou_threshold'}:
-            cfg.nms = dict(cfg.nms, type=_first_picks, max_num=cfg.max_per_img)
+    cfg = model.rpn_head.test_cfg if type(getattr(model, 'rpn_head', None)) is RPNHead else None
+    if cfg and cfg.get('nms', {}).keys() == {'type', 'iou_threshold'} and cfg.nms.type == 'nms':
+        cfg.nms = dict(cfg.nms, type=_first_picks, max_num=cfg.max_per_img)
 
 
 @torch.no_grad()

@@ -4,6 +4,8 @@ torch lays a weight out for oneDNN anew at every call, and leaves matrix product
 at half speed on AMD's processors. These call oneDNN as torch's own compiler does, with no start-up.
 """
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,6 +14,7 @@ from torch import Tensor, nn
 _ONEDNN: Any = torch.ops.mkldnn
 _NEWER = torch.__version__ >= '2.4'
 _PLAIN: tuple[str, list[float], str] = 'none', [], ''
+_GROUPED = (0, 0), (1, 1), (1, 1), 36
 _G = [[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]  # times 24
 _MIN_TILES, _CHUNK = 32 if torch.backends.cpu.get_cpu_capability() == 'AVX512' else 6, 160
 """With fewer, reading Winograd's larger weights costs more than it saves. More leave the cache."""
@@ -37,6 +40,27 @@ def halving_max_pool(x: Tensor) -> Tensor:
         x[:, :, 1:].clamp_(min=odd[:, :, : x.shape[2] - 1])
         x = x.transpose(2, 3)
     return x
+
+
+class _Packings:
+    """A weight in each layout that oneDNN asks for.
+
+    That depends on the input's shape and on the threads, and a weight in another layout is
+    converted at every call, which takes far longer than the layer itself.
+    """
+
+    def __init__(self, pack: Callable[[torch.dtype, torch.Size], Tensor]) -> None:
+        self._pack, self._by_layout = pack, dict[object, Tensor]()
+        self._for_use = functools.lru_cache(512)(self._packed)
+
+    def _packed(self, dtype: torch.dtype, shape: torch.Size, threads: int) -> Tensor:
+        weight = self._pack(dtype, shape)
+        # Older torch cannot name a layout, so there the first one serves.
+        layout = _NEWER and _ONEDNN._get_mkldnn_serialized_md(weight).numpy().tobytes()
+        return self._by_layout.setdefault((dtype, layout), weight)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._for_use(x.dtype, x.shape, torch.get_num_threads())
 
 
 class PackedLinear:
@@ -70,7 +94,19 @@ class PackedConv:
         plain = (layer.kernel_size, *self._geometry, layer.groups) == ((3, 3), *[(1, 1)] * 3, 1)
         wide = all(n >= 64 and n % 32 == 0 for n in (layer.in_channels, layer.out_channels))
         self._winograd = winograd and plain and wide
-        self._packed: dict[object, tuple[Tensor, Tensor | None]] = {}
+        self._direct, self._tiled = _Packings(self._pack_direct), _Packings(self._pack_tiled)
+
+    def _pack_direct(self, dtype: torch.dtype, shape: torch.Size) -> Tensor:
+        weight = self._layer.weight.to(dtype).contiguous(memory_format=torch.channels_last)
+        return _ONEDNN._reorder_convolution_weight(
+            weight, *self._geometry, self._layer.groups, shape
+        )
+
+    def _pack_tiled(self, dtype: torch.dtype, shape: torch.Size) -> Tensor:
+        g = torch.tensor(_G, dtype=torch.float64) / 24
+        weight = torch.kron(g, g).to(dtype) @ self._layer.weight.reshape(-1, 9).T
+        weight = weight.view(-1, self._layer.in_channels, 1, 1)
+        return _ONEDNN._reorder_convolution_weight(weight, *_GROUPED, shape)
 
     def __call__(self, x: Tensor) -> Tensor:
         layer, dtype = self._layer, _dtype()
@@ -80,39 +116,26 @@ class PackedConv:
         tiles = len(x) * -(-x.shape[2] // 4) * -(-x.shape[3] // 4)
         if self._winograd and dtype is torch.float32 and tiles >= _MIN_TILES:
             return self._by_tiles(x, tiles)
-        if dtype not in self._packed:
-            weight = layer.weight.to(dtype).contiguous(memory_format=torch.channels_last)
-            weight = _ONEDNN._reorder_convolution_weight(
-                weight, *self._geometry, layer.groups, x.shape
-            )
-            self._packed[dtype] = weight, None if layer.bias is None else layer.bias.to(dtype)
+        bias = None if layer.bias is None else layer.bias.to(dtype)
         return _ONEDNN._convolution_pointwise(
-            x, *self._packed[dtype], *self._geometry, layer.groups, *_PLAIN
+            x, self._direct(x), bias, *self._geometry, layer.groups, *_PLAIN
         )
 
     def _by_tiles(self, x: Tensor, count: int) -> Tensor:
         """The 36 matrix products of the transformed tiles are one grouped 1×1 convolution."""
         from .winograd_kernels import from_tiles, to_tiles
 
-        layer, grouped = self._layer, ((0, 0), (1, 1), (1, 1), 36)
-        (batch, inputs, height, width), outputs = x.shape, layer.out_channels
-        if 'tiles' not in self._packed:
-            g = torch.tensor(_G, dtype=torch.float64) / 24
-            weight = torch.kron(g, g).float() @ layer.weight.reshape(-1, 9).T
-            weight, shape = weight.view(-1, inputs, 1, 1), (1, 36 * inputs, 1, min(count, _CHUNK))
-            bias = torch.zeros(outputs) if layer.bias is None else layer.bias.detach()
-            self._packed['tiles'] = (
-                _ONEDNN._reorder_convolution_weight(weight, *grouped, shape),
-                bias,
-            )
-        weight, bias = self._packed['tiles']  # type: ignore[assignment]
+        layer, (batch, inputs, height, width) = self._layer, x.shape
+        outputs = layer.out_channels
+        bias = torch.zeros(outputs) if layer.bias is None else layer.bias.detach()
         result, step = torch.empty(batch, height, width, outputs), -(-count // -(-count // _CHUNK))
         source, target = (t.numpy().reshape(-1) for t in (x.permute(0, 2, 3, 1), result))
         for first in range(0, count, step):
             tiles = torch.empty(1, 1, min(step, count - first), 36 * inputs)
             to_tiles(source, (height, width, inputs), tiles.numpy().reshape(-1), first)
+            tiles = tiles.permute(0, 3, 1, 2)
             tiles = _ONEDNN._convolution_pointwise(
-                tiles.permute(0, 3, 1, 2), weight, None, *grouped, *_PLAIN
+                tiles, self._tiled(tiles), None, *_GROUPED, *_PLAIN
             )
             flat = tiles.permute(0, 2, 3, 1).numpy().reshape(-1)
             from_tiles(flat, bias.numpy(), target, (height, width, outputs), first)

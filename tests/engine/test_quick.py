@@ -1,5 +1,7 @@
 """The copy that predicts gives the detector's own boxes."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -27,6 +29,24 @@ def test_a_packed_convolution(layer, size):
     x = torch.randn(size[0], 64, *size[1:])
     torch.testing.assert_close(cpu_layers.PackedConv(layer, True)(x), layer(x), atol=5e-5, rtol=0)
     assert torch.equal(cpu_layers.halving_max_pool(x), nn.MaxPool2d(3, 2, 1)(x))
+
+
+@pytest.mark.skipif(torch.__version__ < '2.4', reason='this torch cannot name a layout')
+@pytest.mark.parametrize('stride', [1, 2])
+@torch.no_grad()
+def test_no_weight_is_converted_again_at_other_sizes_or_threads(stride, capfd):
+    packed, usual = (
+        cpu_layers.PackedConv(nn.Conv2d(256, 256, 3, stride, 1), True),
+        torch.get_num_threads(),
+    )
+    for verbosity in (0, 1):
+        with torch.backends.mkldnn.verbose(verbosity):
+            for threads, width in itertools.product((2, 1), (17, 40, 51, 64)):
+                torch.set_num_threads(threads)
+                packed(torch.ones(1, 256, 30, width))
+    torch.set_num_threads(usual)
+    log = capfd.readouterr().out
+    assert ',convolution,' in log and ',reorder,' not in log
 
 
 @torch.no_grad()
