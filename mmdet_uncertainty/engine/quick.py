@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import torch
 from mmcv.cnn import Conv2d as MmcvConv2d
 from mmcv.cnn import ConvModule
-from mmdet.models import BaseDetector, RPNHead
+from mmdet.models import BaseDetector, DetectionTransformer, RPNHead
 from mmdet.models.backbones.resnet import BasicBlock, Bottleneck, ResNet
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
@@ -86,11 +86,11 @@ def quick_copy(model: BaseDetector, fast: bool, threads: int) -> BaseDetector:
     """``fast`` allows bfloat16. ``threads`` is how many will work on one image.
 
     On a GPU, where convolutions round to TF32, folding a norm would move boxes by a tenth of a
-    pixel, so only ``fast`` does it.
+    pixel, and a transformer magnifies any rounding. So for those, only ``fast`` changes anything.
     """
     device = next(model.parameters()).device
     packs = device.type == 'cpu' and cpu_layers.is_supported()
-    if not (packs or fast):
+    if not fast and (not packs or isinstance(model, DetectionTransformer)):
         return model
     kept = [*model.parameters(), *model.buffers()] if packs else []
     kept += [model.cfg, getattr(model, 'calibration', None)]
