@@ -63,7 +63,11 @@ def test_each_family(family):
     image = np.random.default_rng(0).integers(256, size=(128, 160, 3), dtype=np.uint8)
     inference = Inference(model)
     ours, theirs = inference.sample(image), inference_detector(model, image)
-    assert inference._network is not model and len(theirs.pred_instances)
+    assert len(theirs.pred_instances)
+    if family in ('detr', 'deformable_detr', 'dino'):
+        assert torch.equal(ours.pred_instances.bboxes, theirs.pred_instances.bboxes)
+    else:
+        assert inference._network is not model
     # Random weights magnify rounding, which also decides the order of a few.
     gaps = torch.cdist(ours.pred_instances.bboxes, theirs.pred_instances.bboxes, p=np.inf)
     assert (gaps.amin(dim=1) < 0.05).float().mean() >= 0.8
