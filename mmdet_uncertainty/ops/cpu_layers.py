@@ -16,8 +16,10 @@ _NEWER = torch.__version__ >= '2.4'
 _PLAIN: tuple[str, list[float], str] = 'none', [], ''
 _GROUPED = (0, 0), (1, 1), (1, 1), 36
 _G = [[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]  # times 24
-_MIN_TILES, _CHUNK = 32 if torch.backends.cpu.get_cpu_capability() == 'AVX512' else 6, 160
-"""With fewer, reading Winograd's larger weights costs more than it saves. More leave the cache."""
+_MIN_TILES = 32 if torch.backends.cpu.get_cpu_capability() == 'AVX512' else 6
+"""With fewer, reading Winograd's larger weights costs more than it saves."""
+_CHUNK = 160
+"""More tiles at a time leave the cache."""
 
 
 def is_supported() -> bool:
@@ -54,10 +56,13 @@ class _Packings:
         self._for_use = functools.lru_cache(512)(self._packed)
 
     def _packed(self, dtype: torch.dtype, shape: torch.Size, threads: int) -> Tensor:
-        weight = self._pack(dtype, shape)
-        # Older torch cannot name a layout, so there the first one serves.
-        layout = _NEWER and _ONEDNN._get_mkldnn_serialized_md(weight).numpy().tobytes()
-        return self._by_layout.setdefault((dtype, layout), weight)
+        if _NEWER:
+            weight = self._pack(dtype, shape)
+            layout = _ONEDNN._get_mkldnn_serialized_md(weight).numpy().tobytes()
+            return self._by_layout.setdefault((dtype, layout), weight)
+        if dtype not in self._by_layout:  # older torch cannot name a layout: the first one serves
+            self._by_layout[dtype] = self._pack(dtype, shape)
+        return self._by_layout[dtype]
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._for_use(x.dtype, x.shape, torch.get_num_threads())
