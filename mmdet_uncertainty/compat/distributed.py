@@ -22,6 +22,15 @@ def under_torchrun() -> bool:
     return 'TORCHELASTIC_RUN_ID' in os.environ
 
 
+def _leave_group(device: torch.device) -> None:
+    """torch 2.1's group joins gloo's workers with Python's lock held, and hangs if one needs it to
+    free a tensor. A backend that outlives the group joins them itself, and releases the lock."""
+    group = torch.distributed.distributed_c10d._get_default_group()
+    backend = None if device.type == 'cuda' else group._get_backend(torch.device('cpu'))
+    torch.distributed.destroy_process_group()
+    del group, backend  # in this order
+
+
 @contextlib.contextmanager
 def process_group(device: torch.device) -> Iterator[None]:
     """Under ``torchrun``, join the other processes: on NCCL with CUDA, and otherwise on gloo."""
@@ -34,7 +43,7 @@ def process_group(device: torch.device) -> Iterator[None]:
         yield
     finally:
         if joins:
-            torch.distributed.destroy_process_group()
+            _leave_group(device)
 
 
 @contextlib.contextmanager

@@ -80,6 +80,22 @@ def test_torchrun_makes_one_training_and_shares_out_predictions(run, few, genera
     assert len(list(tmp_path.glob('pictures/*'))) == 13
 
 
+def test_leaving_a_process_group_does_not_hang_on_a_busy_worker(monkeypatch):
+    alone = dict(TORCHELASTIC_RUN_ID='x', RANK='0', WORLD_SIZE='1')
+    for name, value in dict(alone, MASTER_ADDR='127.0.0.1', MASTER_PORT='0').items():
+        monkeypatch.setenv(name, value)
+    script = (
+        'import sys, torch, torch.distributed as dist\n'
+        'from mmdet_uncertainty.compat.distributed import process_group\n'
+        'sys.setswitchinterval(100)\n'  # a worker that waits for Python's lock is kept waiting
+        'for _ in range(20):\n'
+        "    with process_group(torch.device('cpu')):\n"
+        '        dist.all_gather([torch.ones(10**6)], torch.ones(10**6), async_op=True)\n'
+        "print('joined:', dist.is_initialized())\n"
+    )
+    assert 'joined: False' in shell(sys.executable, '-c', script)
+
+
 def test_an_edge_head_alone_trains_on_two_processes_and_tests_with_views(plain_run, tmp_path):
     (tmp_path / 'config.py').write_text(
         f'_base_ = {str(plain_run / "config.py")!r}\n'
