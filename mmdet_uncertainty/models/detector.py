@@ -18,10 +18,11 @@ from .box_stage import box_stage, variance_head
 from .edges import EdgeHead, View
 from .guards import DivergenceGuard, LoadReport, Losses, check_labels
 from .losses.kl_loss import ERROR_UNIT
+from .matching import match_to_labels
 from .pipeline import Pipeline
 from .setting import CURE, check_scale, check_setting
 from .suppression import StockNMS, VoteSettings
-from .variance import VarianceHead, final_head, match_to_labels
+from .variance import VarianceHead, final_head
 
 CALIBRATION_KEY = 'calibration'
 Samples = Sequence[DetDataSample]

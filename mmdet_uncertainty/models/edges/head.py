@@ -7,13 +7,13 @@ from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
-from mmdet.structures.bbox import bbox_overlaps
 from mmengine.dist import all_reduce
 from mmengine.structures import InstanceData
 from torch import Tensor, nn
 
 from ...ops import edge_sides, offsets
 from ...ops.maps import CellTable
+from ..matching import match_to_labels
 from .backbone_maps import MapSource, View
 
 _ACROSS, _ALONG, _INSIDE = 17, 7, 5  # points of a strip, and of a side of the grid inside a box
@@ -194,11 +194,10 @@ class EdgeHead(nn.Module):
     def matched(self, detections: InstanceData, truth: InstanceData) -> InstanceData:
         """Those that overlap a label of their class by half, with ``targets``."""
         detections = detections[detections.scores >= min(self.score_thr, _MIN_TRAINING_SCORE)]
-        same_class = detections.labels[:, None] == truth.labels
-        overlaps = bbox_overlaps(_boxes_of(detections), truth.bboxes) * same_class
-        best, nearest = F.pad(overlaps, (0, 1)).max(dim=1)
-        matches = detections[best >= 0.5]
-        matches.targets = truth.bboxes[nearest[best >= 0.5]]
+        finite = InstanceData(bboxes=_boxes_of(detections), labels=detections.labels)
+        chosen, targets = match_to_labels(finite, truth)
+        matches = detections[chosen]
+        matches.targets = targets
         return matches
 
     def losses(self, matches: InstanceData, labelled: Tensor, view: View) -> Tensor:

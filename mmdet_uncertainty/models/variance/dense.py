@@ -19,6 +19,7 @@ from ...config_tree import Node
 from ...errors import InputError
 from ...ops import edge_sides
 from ..guards import Losses
+from ..matching import match_to_labels
 from ..pipeline import Pipeline
 from ..suppression import VoteSettings
 from . import taps
@@ -29,7 +30,6 @@ from .head import (
     VarianceHead,
     full_precision,
     in_float32,
-    match_to_labels,
     split_loss_arguments,
     std_per_side,
 )

@@ -7,9 +7,10 @@ from torch import Tensor
 from ...config_tree import Node
 from ...ops import edge_sides
 from ...ops.boxes import clip_to_image
+from ..matching import match_to_labels
 from . import taps
 from .branch import VarianceBranch, box_evidence
-from .head import Outputs, VarianceHead, match_to_labels, split_loss_arguments, std_per_side
+from .head import Outputs, VarianceHead, split_loss_arguments, std_per_side
 
 
 class DETRVariance(VarianceHead):

@@ -6,7 +6,6 @@ from typing import Any, TypeAlias
 
 import torch
 from mmdet.models import BaseRoIHead
-from mmdet.structures.bbox import bbox_overlaps, get_box_tensor
 from mmengine.logging import print_log
 from mmengine.model import BaseModule
 from mmengine.structures import InstanceData
@@ -23,7 +22,6 @@ from . import taps
 
 Outputs: TypeAlias = Sequence[Any]
 """What a stock head returns, or hands its loss: their number and kinds differ by family."""
-MATCH_IOU = 0.5
 
 
 class VarianceHead(nn.Module):
@@ -117,21 +115,3 @@ def split_loss_arguments(args: Outputs) -> tuple[Outputs, list[InstanceData], li
 def std_per_side(log_var: Tensor) -> Tensor:
     """``log σ²`` to σ as a share of the reference box's side."""
     return ERROR_UNIT * torch.exp(log_var / 2)
-
-
-def match_to_labels(
-    candidates: InstanceData, truth: InstanceData, best_only: bool = False
-) -> tuple[Tensor, Tensor]:
-    """Indices of the candidates that are detections of a labelled object, and those objects' boxes.
-
-    With ``best_only``, each object gets the candidate that it overlaps most, however poor.
-    """
-    targets = get_box_tensor(truth.bboxes)
-    if len(candidates) == 0 or len(targets) == 0:
-        return candidates.labels[:0], targets[:0]
-    overlaps = bbox_overlaps(candidates.bboxes.float(), targets)
-    if best_only:
-        return overlaps.argmax(dim=0), targets
-    best, nearest = (overlaps * (candidates.labels[:, None] == truth.labels)).max(dim=1)
-    matched = (best >= MATCH_IOU).nonzero()[:, 0]
-    return matched, targets[nearest[matched]]
