@@ -5,7 +5,6 @@ A run with objective 'beside' trains the stock detector bit for bit, so it gives
 
 import dataclasses
 import itertools
-import json
 import pickle
 from collections import defaultdict
 from pathlib import Path
@@ -153,7 +152,7 @@ def main() -> None:
     parser = common.parser(__doc__)
     parser.add_argument('--only', nargs='+', help='these detectors; the other blocks stay')
     args = parser.parse_args()
-    figures = json.loads((common.ROOT / 'docs/results/ablation.json').read_text())['figures']
+    figures = common.stored('ablation')
     chosen = [each for each in STUDIES if each[1] in (args.only or each)]
     figures |= {f'{each[1]}, {each[0]}': study(args, *each) for each in chosen}
     interval, table = '{:+.1f} ({:+.1f}, {:+.1f})'.format, []

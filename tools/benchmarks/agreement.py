@@ -11,6 +11,7 @@ from pathlib import Path
 import common
 import numpy as np
 import torch
+from emulated_bfloat16 import emulated_bfloat16
 from mmdet.apis import inference_detector
 from mmengine.structures import InstanceData
 
@@ -68,7 +69,7 @@ def gaps(ours: Results, theirs: Results) -> np.ndarray:
 def main() -> None:
     parser = common.parser(__doc__, data=False)
     parser.add_argument('python', type=Path)
-    parser.add_argument('runs', nargs='+', metavar='TITLE=RUN[=IMAGES]')
+    parser.add_argument('runs', nargs='+', metavar='TITLE=RUN[=IMAGES]', help='other rows stay')
     args, figures = parser.parse_args(), {}
     for title, run, *limit in (each.split('=') for each in args.runs):
         val = open_labelled_images(Path(run) / 'labels/val.json')
@@ -81,6 +82,10 @@ def main() -> None:
         }
         if has_fast_bfloat16(next(model.parameters()).device):
             ways['`--fast`'] = as_results(val, Inference(model, fast=True).each_image(val))
+        else:
+            with emulated_bfloat16():
+                found = Inference(model, fast=True).each_image(val)
+                ways['`--fast`, emulated'] = as_results(val, found)
         scored = val.ignoring_smaller_than(common.FACE_SIZE * ('face' in val.class_names))
         for way, results in ways.items():
             summary, apart = summarise(scored, results), gaps(results, theirs)
@@ -91,6 +96,8 @@ def main() -> None:
                 past_001=int((apart > 0.01).sum()),
                 past_05=int((apart > 0.5).sum()),
             )
+    titles = tuple(f'{each.partition("=")[0]},' for each in args.runs)
+    figures |= {k: f for k, f in common.stored('agreement').items() if not k.startswith(titles)}
     rows = [
         (
             name,

@@ -83,6 +83,12 @@ def publish(name: str, figures: Any, header: Sequence[str], rows: Iterable[Seque
             write_text(page, mark.join([parts[0], f'\n{table}\n', parts[2]]))
 
 
+def stored(name: str) -> dict[str, Any]:
+    """The figures that were last published under this name."""
+    path = ROOT / f'docs/results/{name}.json'
+    return json.loads(path.read_text())['figures'] if path.exists() else {}
+
+
 def formatted(figures: Mapping[str, Any], *cells: str) -> list[list[str]]:
     """A row for each name. In a cell's format, ``{0}`` is that name's figures."""
     return [[name, *(cell.format(own) for cell in cells)] for name, own in figures.items()]

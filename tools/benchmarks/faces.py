@@ -107,7 +107,7 @@ def main() -> None:
             'quickstart/unitbox': read(ours / 'val_results.json'),
             'the same, at one scale': read(at_one_scale(ours, val)),
         }
-    figures = json.loads((common.ROOT / 'docs/results/faces.json').read_text())['figures']
+    figures = common.stored('faces')
     figures |= {title: scores(val, results) for title, results in models.items()}
     columns = list(figures['stock FCOS'])
     rows = [(title, *(f'{row[name]:.1f}' for name in columns)) for title, row in figures.items()]

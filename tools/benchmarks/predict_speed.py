@@ -4,7 +4,6 @@ Both have the same run, images and cores, and neither draws unless it says so. A
 run's val images. "Stock" is the same weights with no σ, no vote and no edge head.
 """
 
-import json
 import os
 import shutil
 import subprocess
@@ -27,6 +26,7 @@ device = 'cuda' if torch.cuda.is_available() else 'cpu'
 DetInferencer(*sys.argv[1:3], device=device, show_progress=False)(sys.argv[3])
 """
 OURS = Path(sys.executable).with_name('mmdet-uncertainty')
+PEERS, WAYS = ('inferencer', 'stock'), ('predict', 'fast', 'pictures')
 DEVICE = 'cuda' if torch.cuda.is_available() else 'cpu'
 
 
@@ -99,24 +99,24 @@ def main() -> None:
         )
 
     new = {f'{args.title}, {n:,}': side_by_side(args.run, n, work, args.only) for n in args.counts}
-    stored = common.ROOT / f'docs/results/{name}.json'
-    figures = (json.loads(stored.read_text())['figures'] if stored.exists() else {}) | new
+    figures = common.stored(name) | new
     figures = dict(sorted(figures.items(), key=lambda row: (row[0].split(',')[0], len(row[0]))))
 
-    def cell(seconds: dict[str, float], key: str) -> str:
-        return (
-            f'{seconds[key]:.1f} ({seconds["inferencer"] / seconds[key]:.2f}×)'
-            if key in seconds
-            else ''
-        )
+    def seconds_of(row: dict[str, float], key: str) -> str:
+        return f'{row[key]:.1f}' if key in row else ''
 
-    keys = 'predict', 'fast', 'pictures', 'stock'
+    def with_gains(row: dict[str, float], key: str) -> str:
+        if key not in row:
+            return ''
+        gains = (f'{row[peer] / row[key]:.2f}×' if peer in row else '–' for peer in PEERS)
+        return f'{row[key]:.1f} ({", ".join(gains)})'
+
     rows = [
-        (title, f'{s["inferencer"]:.1f}', *(cell(s, key) for key in keys))
-        for title, s in figures.items()
+        (title, *(seconds_of(row, key) for key in PEERS), *(with_gains(row, key) for key in WAYS))
+        for title, row in figures.items()
     ]
-    header = 'run, images', '`DetInferencer`, s', '`predict`', '`--fast`', '`predict`, drawing too'
-    common.publish(name, figures, (*header, '`DetInferencer`, stock'), rows)
+    header = '`DetInferencer`, s', 'stock, s', '`predict`', '`--fast`', '`predict`, drawing too'
+    common.publish(name, figures, ('run, images', *header), rows)
 
 
 if __name__ == '__main__':
