@@ -11,7 +11,6 @@ from pathlib import Path
 import common
 import numpy as np
 import torch
-from emulated_bfloat16 import emulated_bfloat16
 from mmdet.apis import inference_detector
 from mmengine.structures import InstanceData
 
@@ -82,10 +81,6 @@ def main() -> None:
         }
         if has_fast_bfloat16(next(model.parameters()).device):
             ways['`--fast`'] = as_results(val, Inference(model, fast=True).each_image(val))
-        else:
-            with emulated_bfloat16():
-                found = Inference(model, fast=True).each_image(val)
-                ways['`--fast`, emulated'] = as_results(val, found)
         scored = val.ignoring_smaller_than(common.FACE_SIZE * ('face' in val.class_names))
         for way, results in ways.items():
             summary, apart = summarise(scored, results), gaps(results, theirs)
