@@ -9,7 +9,7 @@ import torch
 from mmcv.cnn import Conv2d as MmcvConv2d
 from mmcv.cnn import ConvModule
 from mmdet.models import BaseDetector, DetectionTransformer, RPNHead
-from mmdet.models.backbones.resnet import BasicBlock, Bottleneck, ResNet
+from mmdet.models.backbones.resnet import BasicBlock, Bottleneck, ResNet, ResNetV1d
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
@@ -47,12 +47,15 @@ def _fold_batch_norms(model: BaseDetector) -> None:
 def _pack_layers(model: BaseDetector, winograd: bool) -> None:
     mlp = getattr(sys.modules.get('timm.layers'), 'Mlp', None)
     for name, layer in model.named_modules():
+        parent = model.get_submodule(name.rpartition('.')[0])
         if type(layer) in _CONVS and layer.padding_mode == 'zeros' and type(layer.padding) is tuple:
             layer.forward = cpu_layers.PackedConv(layer, winograd)  # type: ignore[arg-type]
         elif type(layer) is nn.MaxPool2d and repr(layer) == repr(nn.MaxPool2d(3, 2, 1)):
-            layer.forward = cpu_layers.halving_max_pool  # type: ignore[assignment]
+            pool, after_relu = cpu_layers.halving_max_pool, type(parent) in (ResNet, ResNetV1d)
+            layer.forward = cpu_layers.on_bits(pool) if after_relu else pool  # type: ignore[assignment]
+        elif type(layer) is nn.ReLU:
+            layer.forward = cpu_layers.on_bits(layer.forward)  # type: ignore[assignment]
         elif type(layer) is nn.Linear and min(layer.weight.shape) >= 64:
-            parent = model.get_submodule(name.rpartition('.')[0])
             gelu = type(parent) is mlp and layer is parent.fc1 and _is_gelu(parent.act)
             layer.forward = cpu_layers.PackedLinear(layer, gelu)  # type: ignore[assignment]
             if gelu:

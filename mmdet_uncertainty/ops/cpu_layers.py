@@ -16,6 +16,7 @@ _NEWER = torch.__version__ >= '2.4'
 _PLAIN: tuple[str, list[float], str] = 'none', [], ''
 _GROUPED = (0, 0), (1, 1), (1, 1), 36
 _G = [[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]  # times 24
+_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 _MIN_TILES = 32 if torch.backends.cpu.get_cpu_capability() == 'AVX512' else 6
 """With fewer, reading Winograd's larger weights costs more than it saves."""
 _CHUNK = 160
@@ -42,6 +43,14 @@ def halving_max_pool(x: Tensor) -> Tensor:
         x[:, :, 1:].clamp_(min=odd[:, :, : x.shape[2] - 1])
         x = x.transpose(2, 3)
     return x
+
+
+def on_bits(layer: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """For a ReLU, or a max pool after one, which torch runs up to ten times as fast on integers.
+
+    A float's bits, read as an integer, have its sign, and the positive ones keep their order.
+    """
+    return lambda x: layer(x.view(_INTEGERS[x.element_size()])).view(x.dtype)
 
 
 class _Packings:

@@ -49,6 +49,16 @@ def test_no_weight_is_converted_again_at_other_sizes_or_threads(stride, capfd):
     assert ',convolution,' in log and ',reorder,' not in log
 
 
+@pytest.mark.parametrize('dtype', [torch.bfloat16, torch.float32, torch.float64])
+def test_a_relu_and_its_pool_are_exact_on_bits(dtype):
+    x = torch.randn(2, 5, 9, 12, dtype=dtype).contiguous(memory_format=torch.channels_last)
+    x[0, 0, 0, :5] = torch.tensor([-0.0, 1e-39, -1e-39, torch.inf, -torch.inf])
+    positive = cpu_layers.on_bits(nn.ReLU())(x)
+    assert torch.equal(positive, x.relu())
+    pooled = cpu_layers.on_bits(cpu_layers.halving_max_pool)(positive)
+    assert torch.equal(pooled, nn.MaxPool2d(3, 2, 1)(x.relu()))
+
+
 @torch.no_grad()
 def test_a_packed_linear_layer():
     layer, x = nn.Linear(64, 80), torch.randn(2, 64, 5).transpose(1, 2)
