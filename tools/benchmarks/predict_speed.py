@@ -4,11 +4,11 @@ Both have the same run, images and cores, and neither draws unless it says so. A
 run's val images. "Stock" is the same weights with no σ, no vote and no edge head.
 """
 
+import functools
 import os
 import shutil
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import common
@@ -30,15 +30,14 @@ PEERS, WAYS = ('inferencer', 'stock'), ('predict', 'fast', 'pictures')
 DEVICE = 'cuda' if torch.cuda.is_available() else 'cpu'
 
 
-def timed(*command: object) -> tuple[float, float]:
-    """Seconds, and the peak memory in MB."""
-    start = time.monotonic()
+def peak_megabytes(*command: object) -> float:
+    """Runs it to its end."""
     child = subprocess.Popen(
         list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
     )
     _, status, usage = os.wait4(child.pid, 0)
     assert status == 0, command
-    return time.monotonic() - start, usage.ru_maxrss / 1024
+    return usage.ru_maxrss / 1024
 
 
 def folder_of(run: Path, count: int, work: Path) -> Path:
@@ -62,7 +61,9 @@ def stock_config(run: Path, path: Path) -> Path:
     return path
 
 
-def side_by_side(run: Path, count: int, work: Path, only: list[str] | None) -> dict[str, float]:
+def side_by_side(
+    run: Path, count: int, work: Path, only: list[str] | None, rounds: int
+) -> dict[str, float]:
     images, stock = folder_of(run, count, work), stock_config(run, work / 'stock.py')
     ours, theirs = (
         (OURS, 'predict', run, images, '--out', work / 'out'),
@@ -75,9 +76,8 @@ def side_by_side(run: Path, count: int, work: Path, only: list[str] | None) -> d
         pictures=ours,
         stock=(*theirs, stock, stock.with_suffix('.pth'), images),
     )
-    return {
-        name: timed(*words)[0] for name, words in commands.items() if name in (only or commands)
-    }
+    calls = {name: functools.partial(peak_megabytes, *commands[name]) for name in only or commands}
+    return common.interleaved(calls, rounds)
 
 
 def main() -> None:
@@ -86,19 +86,23 @@ def main() -> None:
     parser.add_argument('title', help='of its rows; other rows stay')
     parser.add_argument('counts', type=int, nargs='*', help='of images')
     parser.add_argument('--only', nargs='+', help='these commands')
+    parser.add_argument('--rounds', type=int, default=1, help='report the median of so many')
     parser.add_argument('--memory', action='store_true', help='measure just that')
     args, name = parser.parse_args(), f'predict-speed-{DEVICE}'
     work, ours = args.work_dir / 'timed', (OURS, 'predict', args.run)
     out = '--out', work / 'out'
-    timed(*ours, folder_of(args.run, 2, work), *out)  # numba compiles once after an install
+    peak_megabytes(*ours, folder_of(args.run, 2, work), *out)  # numba compiles on first use
     if args.memory:
-        peaks = {n: timed(*ours, folder_of(args.run, n, work), *out)[1] for n in args.counts}
+        peaks = {n: peak_megabytes(*ours, folder_of(args.run, n, work), *out) for n in args.counts}
         header = [args.title, *(f'{count:,} images' for count in peaks)]
         return common.publish(
             'predict-memory', peaks, header, [['peak, MB', *map(round, peaks.values())]]
         )
 
-    new = {f'{args.title}, {n:,}': side_by_side(args.run, n, work, args.only) for n in args.counts}
+    new = {
+        f'{args.title}, {n:,}': side_by_side(args.run, n, work, args.only, args.rounds)
+        for n in args.counts
+    }
     figures = common.stored(name) | new
     figures = dict(sorted(figures.items(), key=lambda row: (row[0].split(',')[0], len(row[0]))))
 
