@@ -79,6 +79,8 @@ def main() -> None:
             '`predict`': as_results(val, Inference(model).each_image(val)),
             'ONNX': from_onnx(Path(run), val, args.python, theirs.level),
         }
+        if ways['ONNX'].outer is None:  # it cannot fit ellipses, so it is another detector
+            del ways['ONNX']
         if has_fast_bfloat16(next(model.parameters()).device):
             ways['`--fast`'] = as_results(val, Inference(model, fast=True).each_image(val))
         scored = val.ignoring_smaller_than(common.FACE_SIZE * ('face' in val.class_names))
