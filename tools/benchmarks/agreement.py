@@ -20,6 +20,7 @@ from mmdet_uncertainty.datasets.labels import Labels
 from mmdet_uncertainty.datasets.results import Results
 from mmdet_uncertainty.engine.bfloat16 import has_fast_bfloat16
 from mmdet_uncertainty.engine.export.whole import OUTPUTS
+from mmdet_uncertainty.engine.export.writing import fits_ellipses
 from mmdet_uncertainty.engine.inference import Inference, as_results
 from mmdet_uncertainty.evaluation.summary import summarise
 from mmdet_uncertainty.runs.detector import load_detector
@@ -77,10 +78,9 @@ def main() -> None:
         ways = {
             'MMDetection': theirs,
             '`predict`': as_results(val, Inference(model).each_image(val)),
-            'ONNX': from_onnx(Path(run), val, args.python, theirs.level),
         }
-        if ways['ONNX'].outer is None:  # it cannot fit ellipses, so it is another detector
-            del ways['ONNX']
+        if not fits_ellipses(model):
+            ways['ONNX'] = from_onnx(Path(run), val, args.python, theirs.level)
         if has_fast_bfloat16(next(model.parameters()).device):
             ways['`--fast`'] = as_results(val, Inference(model, fast=True).each_image(val))
         scored = val.ignoring_smaller_than(common.FACE_SIZE * ('face' in val.class_names))

@@ -73,8 +73,13 @@ def _about(module: Exported) -> Record:
     return dict(format_version=1, **about, pipeline=module.steps, vote=options)
 
 
+def fits_ellipses(model: BaseDetector) -> bool:
+    """ONNX cannot, so such a model's file gives other boxes than ``predict``."""
+    return (getattr(box_stage(model), 'test_cfg', None) or {}).get('decoding') == 'ellipse'
+
+
 def _decoding_densely(model: BaseDetector) -> BaseDetector:
-    if (getattr(box_stage(model), 'test_cfg', None) or {}).get('decoding') != 'ellipse':
+    if not fits_ellipses(model):
         return model
     say('ONNX cannot fit ellipses: the file decodes densely, and its σ is raw.')
     model = copy.deepcopy(model)
